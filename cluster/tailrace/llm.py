@@ -149,7 +149,13 @@ class LLM:
             bar.update()
             return output
 
-        return await asyncio.gather(*map(finish, requests))
+        tasks = [asyncio.create_task(finish(request)) for request in requests]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            # After one failure `gather` leaves the rest running, with nobody to read them.
+            for task in tasks:
+                task.cancel()
 
     def _abort(self, collectors: list[Collector]) -> None:
         for collector in collectors:

@@ -62,6 +62,21 @@ def test_leaving_a_stream_aborts_it(llm, caplog):
     assert wait_until(lambda: caplog.messages)[0].startswith("Aborted")
 
 
+def test_a_failed_prompt_aborts_the_others(llm, caplog, monkeypatch):
+    caplog.set_level("INFO", "tailrace")
+    start = llm._front_end.start
+
+    def start_or_fail(request):
+        if request.prompt == "bad":
+            raise InvalidRequestError("the grammar is too complex")
+        return start(request)
+
+    monkeypatch.setattr(llm._front_end, "start", start_or_fail)
+    with pytest.raises(InvalidRequestError, match="too complex"):
+        llm.generate(["Hello", "bad"], SamplingParams(max_tokens=4000, ignore_eos=True))
+    assert wait_until(lambda: "Aborted" in caplog.text)
+
+
 def test_threads_share_one_engine(llm):
     def text(prompt):
         return "".join(output.outputs[0].text for output in llm.stream(prompt, GREEDY))
