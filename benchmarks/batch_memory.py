@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 from tailrace import AsyncEngineArgs, checkpoint, embedded
-from tailrace.batch.offline import Order, run_batch
+from tailrace.batch.offline import RunOptions, run_batch
 from tailrace.front_end import FrontEnd
 from tailrace.link import Listener
 from tailrace.tokenizer import Tokenizer
@@ -55,9 +55,10 @@ def start_scripted(args: AsyncEngineArgs) -> FrontEnd:
 
 def run(folder: Path) -> tuple[float, float]:
     """The peak resident memory in MB, and the seconds."""
+    options = RunOptions(folder / "in.jsonl", folder / "out.jsonl", AsyncEngineArgs(MODEL))
     began = time.perf_counter()
     with mock.patch.object(embedded, "start", start_scripted):
-        failed = run_batch(Order(folder / "in.jsonl", folder / "out.jsonl", AsyncEngineArgs(MODEL)))
+        failed = run_batch(options)
     if failed:
         raise RuntimeError(f"{failed} requests failed")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6

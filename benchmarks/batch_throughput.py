@@ -16,8 +16,7 @@ from typing import Any
 from unittest import mock
 
 from tailrace import LLM, AsyncEngineArgs, SamplingParams, embedded
-from tailrace.batch.offline import Order, run_batch
-from tailrace.front_end import FrontEnd
+from tailrace.batch.offline import RunOptions, run_batch
 
 ENGINE: dict[str, Any] = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_num_seqs": 32}
 RUNS = 3
@@ -44,7 +43,7 @@ def seconds_of_generate(requests: Requests) -> float:
 
 
 def seconds_of_run_batch(requests: Requests) -> float:
-    front_end: FrontEnd = embedded.start(args := AsyncEngineArgs(**ENGINE))
+    front_end = embedded.start(args := AsyncEngineArgs(**ENGINE))
     with tempfile.TemporaryDirectory() as name, mock.patch.object(embedded, "start") as start:
         start.return_value, source = front_end, Path(name, "in.jsonl")
         with source.open("w") as file:
@@ -52,7 +51,7 @@ def seconds_of_run_batch(requests: Requests) -> float:
                 line = {"custom_id": str(number), "url": "/v1/completions"}
                 print(json.dumps(line | {"body": settings | {"prompt": prompt}}), file=file)
         began = time.perf_counter()
-        if failed := run_batch(Order(source, Path(name, "out.jsonl"), args)):
+        if failed := run_batch(RunOptions(source, Path(name, "out.jsonl"), args)):
             raise RuntimeError(f"{failed} requests failed")
         return time.perf_counter() - began
 

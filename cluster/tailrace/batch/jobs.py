@@ -32,7 +32,7 @@ _DISK_ERRORS = (OSError, sqlite3.Error, UnwritableError)
 
 
 @dataclass(frozen=True)
-class Workshop:
+class JobResources:
     """What all jobs share."""
 
     store: Store
@@ -52,9 +52,9 @@ class _NoValidLineError(BatchError):
 class JobRunner:
     """Any step can be cut off by a kill: the next owner of the store starts from what is stored."""
 
-    def __init__(self, job: Job, shop: Workshop) -> None:
+    def __init__(self, job: Job, shared: JobResources) -> None:
         self._job = self._saved = job
-        self._shop = shop
+        self._shared = shared
         self._tally: Tally | None = None
         self._deadline: asyncio.Timeout | None = None
 
@@ -94,7 +94,7 @@ class JobRunner:
 
     async def save(self) -> None:
         if (job := self.job) != self._saved:
-            await self._shop.store_thread.call(self._shop.store.update_job, job)
+            await self._shared.store_thread.call(self._shared.store.update_job, job)
             self._saved = job
 
     async def _run_or_fail(self) -> None:
@@ -115,19 +115,19 @@ class JobRunner:
 
     async def _complete_in_time(self) -> bool:
         """Cancelling brings the deadline forward."""
-        shop, is_finalizing = self._shop, self._job.status == "finalizing"
+        shared, is_finalizing = self._shared, self._job.status == "finalizing"
         deadline = asyncio.timeout(None if is_finalizing else self._job.expires_at - time.time())
         try:
             async with deadline as self._deadline:
-                if self._job.model not in shop.served_names and not is_finalizing:
+                if self._job.model not in shared.served_names and not is_finalizing:
                     logger.warning("Batch %s waits for %r.", self._job.id, self._job.model)
                     await asyncio.Future()
-                async with shop.running, self._opened() as run:
+                async with shared.running, self._opened() as run:
                     if self._job.status == "validating":
                         self._job = self._job.moved_to("in_progress")
                         await self.save()
-                    answer, window = shop.calls.answer, shop.calls.window
-                    await run.execute(answer, self._job.model, window, shop.metrics)
+                    answer, window = shared.calls.answer, shared.calls.window
+                    await run.execute(answer, self._job.model, window, shared.metrics)
                     if self._job.status == "cancelling":
                         return False
                     deadline.reschedule(None)
@@ -148,15 +148,15 @@ class JobRunner:
         if self._job.status == "cancelling" and not self._job.in_progress_at:
             await self._end(self.job.moved_to("cancelled"))
             return
-        async with self._shop.winding_up, self._opened() as run:
+        async with self._shared.winding_up, self._opened() as run:
             if self._job.status != "cancelling":
-                window = self._shop.calls.window
-                await run.execute(_expired, self._job.model, window, self._shop.metrics)
+                window = self._shared.calls.window
+                await run.execute(_expired, self._job.model, window, self._shared.metrics)
             await self._publish(run, "cancelled" if self._job.status == "cancelling" else "expired")
 
     @contextlib.asynccontextmanager
     async def _opened(self) -> AsyncIterator[Run]:
-        job, store = self._job, self._shop.store
+        job, store = self._job, self._shared.store
         source = InputFile(store.content_path(job.input_file_id), [job.endpoint], MAX_REQUESTS)
         run = Run(source, OutputFile(store.results_path(job.id)))
         try:
@@ -166,10 +166,10 @@ class JobRunner:
             await run.claim()
             await run.resume(job.model)
             self._tally = run.tally
-            self._shop.metrics.watch(run.tally)
+            self._shared.metrics.watch(run.tally)
             yield run
         finally:
-            self._shop.metrics.forget(run.tally)
+            self._shared.metrics.forget(run.tally)
             await run.close()
 
     async def _publish(self, run: Run, status: Status) -> None:
@@ -181,11 +181,11 @@ class JobRunner:
             await self._end(self.job.moved_to(status, **fields), files)
         except _DISK_ERRORS:
             for file_id in ids.values():
-                await run.disk.call(self._shop.store.staging_path(file_id).unlink, True)
+                await run.disk.call(self._shared.store.staging_path(file_id).unlink, True)
             raise
 
     def _stage(self, run: Run, kind: str, file_id: str) -> Steps[File]:
-        with self._shop.store.staging_path(file_id).open("xb") as writer:
+        with self._shared.store.staging_path(file_id).open("xb") as writer:
             for line, has_failed in run.output.in_order():
                 if has_failed == (kind == "error"):
                     writer.write(line)
@@ -197,7 +197,7 @@ class JobRunner:
         return File(file_id, size, created, expires, f"{self._job.id}_{kind}.jsonl", "batch_output")
 
     async def _end(self, job: Job, files: Sequence[File] = ()) -> None:
-        await self._shop.store_thread.call(self._shop.store.update_job, job, files)
+        await self._shared.store_thread.call(self._shared.store.update_job, job, files)
         self._job = self._saved = job
         logger.info("Batch %s has ended: %s.", job.id, job.status)
 

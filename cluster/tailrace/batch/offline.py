@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +18,14 @@ from tailrace.batch.remote import RemoteCalls
 from tailrace.batch.report import Report, count, say
 from tailrace.batch.rows import Reply
 from tailrace.batch.runner import Answer, Run
+from tailrace.client_settings import api_key
 from tailrace.engine_args import AsyncEngineArgs
 
 _REMOTE_WINDOW = 512
 
 
 @dataclass(frozen=True)
-class Order:
+class RunOptions:
     input_file: Path
     output_file: Path
     target: AsyncEngineArgs | str
@@ -37,40 +37,39 @@ class Order:
     metrics_address: tuple[str, int] | None = None
 
 
-def run_batch(order: Order) -> int:
+def run_batch(options: RunOptions) -> int:
     """Whatever can be refused is refused before the model loads."""
     # Not one coroutine: the model loads outside the event loop, where Ctrl-C interrupts at once.
     with asyncio.Runner() as loop, contextlib.ExitStack() as stack:
-        run = Run(InputFile(order.input_file), OutputFile(order.output_file))
+        run = Run(InputFile(options.input_file), OutputFile(options.output_file))
         stack.callback(lambda: loop.run(run.close()))
         loop.run(run.claim())
         registry = CollectorRegistry()
-        if order.metrics_address:
-            _serve_metrics(registry, *order.metrics_address, stack)
+        if options.metrics_address:
+            _serve_metrics(registry, *options.metrics_address, stack)
         loop.run(run.survey())
 
         answer: Answer = _no_engine
-        if isinstance(order.target, str):
-            api_key = os.environ.get("TAILRACE_API_KEY", "").strip()
-            remote = RemoteCalls(order.target, api_key, order.retry_timeout, say)
+        if isinstance(options.target, str):
+            remote = RemoteCalls(options.target, api_key(), options.retry_timeout, say)
             stack.callback(lambda: loop.run(remote.close()))
             (name, model), answer = loop.run(remote.model()), remote.answer
         else:
-            name, model = _served_name(order.target), _weights(order.target)
+            name, model = _served_name(options.target), _weights(options.target)
         metrics = RunMetrics(registry, name)
-        if not order.overwrite:
-            loop.run(run.resume(model, order.retry_failed))
+        if not options.overwrite:
+            loop.run(run.resume(model, options.retry_failed))
         if run.tally.done:
-            say(f"Resuming: {order.output_file} already has {count(run.tally.done, 'row')}.")
+            say(f"Resuming: {options.output_file} already has {count(run.tally.done, 'row')}.")
         metrics.watch(run.tally)
 
         window = _REMOTE_WINDOW
-        if isinstance(order.target, AsyncEngineArgs) and run.tally.pending:
-            front_end = embedded.start(order.target)
+        if isinstance(options.target, AsyncEngineArgs) and run.tally.pending:
+            front_end = embedded.start(options.target)
             stack.callback(front_end.shutdown)
             registry.register(front_end.metrics.registry)
             answer, window = LocalCalls(front_end).answer, window_for(front_end)
-        loop.run(_execute(run, answer, model, order.max_concurrency or window, metrics))
+        loop.run(_execute(run, answer, model, options.max_concurrency or window, metrics))
         return run.tally.failed
 
 

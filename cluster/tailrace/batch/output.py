@@ -13,7 +13,7 @@ from tailrace.batch import rows
 from tailrace.batch.disk import Steps, sync_folder
 from tailrace.batch.errors import BatchError, UnwritableError
 from tailrace.batch.reader import InputFile
-from tailrace.batch.rows import Digested, Origin, Tally
+from tailrace.batch.rows import Origin, ParsedRow, Tally
 
 _SECONDS_BETWEEN_SYNCS = 1.0
 _PENDING, _COMPLETED, _FAILED = range(3)
@@ -106,9 +106,9 @@ class OutputFile:
             for position, row in finished:
                 if self._end + len(row) >= end:
                     break
-                digested = rows.digest(row)
-                assert digested
-                self._note(position, self._end, len(row), digested)
+                parsed = rows.parse(row)
+                assert parsed
+                self._note(position, self._end, len(row), parsed)
                 self._end += len(row) + 1
         if time.monotonic() - self._synced_at > _SECONDS_BETWEEN_SYNCS:
             os.fsync(self._file)
@@ -194,14 +194,14 @@ class OutputFile:
             os.fchown(copy, original.st_uid, original.st_gid)
         return copy
 
-    def _note(self, position: int, offset: int, length: int, row: Digested) -> None:
+    def _note(self, position: int, offset: int, length: int, row: ParsedRow) -> None:
         self.states[position] = _FAILED if row.has_failed else _COMPLETED
         self._offsets[position], self._lengths[position] = offset, length
         self._is_out_of_order |= position < self._last_position
         self._last_position = max(position, self._last_position)
         self.tally.add(row)
 
-    def _read_rows(self) -> Iterator[tuple[int, int, Digested, Origin]]:
+    def _read_rows(self) -> Iterator[tuple[int, int, ParsedRow, Origin]]:
         """Each row's offset and length, and what it says. A torn last line is left out."""
         size, offset = os.fstat(self._file).st_size, 0
         with os.fdopen(self._file, "rb", closefd=False) as reader:
@@ -212,7 +212,7 @@ class OutputFile:
                 if line.isspace() or (b"\0" in line and (is_ours or line.endswith(b"}\n"))):
                     self._has_dropped_rows = True
                     continue
-                row = rows.digest(line)
+                row = rows.parse(line)
                 if row and (origin := rows.origin_of(row.id)):
                     length = len(line.removesuffix(b"\n"))
                     self._end = start + length + 1
@@ -220,7 +220,7 @@ class OutputFile:
                 elif row or offset < size or not is_ours:
                     raise self._unreadable(number, line, row)
 
-    def _unreadable(self, number: int, line: bytes, row: Digested | None) -> BatchError:
+    def _unreadable(self, number: int, line: bytes, row: ParsedRow | None) -> BatchError:
         if row and (version := rows.version_of(row.id) or 0) > rows.VERSION:
             return BatchError(
                 f"the output {self.path} has format version {version}, from a newer Tailrace; "

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from tailrace.batch.disk import Result
 from tailrace.batch.errors import BatchError
-from tailrace.batch.jobs import JobRunner, Workshop
+from tailrace.batch.jobs import JobResources, JobRunner
 from tailrace.batch.objects import Job
 
 logger = logging.getLogger(__name__)
@@ -21,12 +21,12 @@ _SECONDS_A_ROUND = 1
 _ROUNDS_BETWEEN_SWEEPS = 60
 
 
-class Owner:
+class StoreOwner:
     """Where the store cannot be used, its methods raise a 503 that says why."""
 
-    def __init__(self, shop: Workshop) -> None:
-        self.store = shop.store
-        self._shop = shop
+    def __init__(self, shared: JobResources) -> None:
+        self.store = shared.store
+        self._shared = shared
         self._runners: dict[str, JobRunner] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._finished = Counter[str]()
@@ -47,7 +47,7 @@ class Owner:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await asyncio.gather(*(runner.save() for runner in runners), return_exceptions=True)
         finally:
-            await self._shop.store_thread.close(self.store.close)
+            await self._shared.store_thread.close(self.store.close)
 
     async def open(self, create: bool = False) -> bool:
         """Whether there is a store. With `create`, there is."""
@@ -62,7 +62,7 @@ class Owner:
         if self._is_closed:
             raise HTTPException(503, "this server is stopping", {"Retry-After": "1"})
         with self.explaining():
-            return await self._shop.store_thread.call(work, *arguments)
+            return await self._shared.store_thread.call(work, *arguments)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -110,7 +110,7 @@ class Owner:
             self._finished[runner.job.status] += 1
 
         if not self._is_closed:
-            runner = self._runners[job.id] = JobRunner(job, self._shop)
+            runner = self._runners[job.id] = JobRunner(job, self._shared)
             self._keep(asyncio.create_task(carry_out()))
 
     def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:

@@ -17,6 +17,7 @@ from tailrace.batch import rows
 from tailrace.batch.errors import BatchError
 from tailrace.batch.reader import Problem
 from tailrace.batch.rows import Reply
+from tailrace.client_settings import server_url
 
 _ATTEMPTS = 5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10.0
@@ -40,7 +41,7 @@ class RemoteCalls:
     def __init__(
         self, url: str, api_key: str | None, patience: float, announce: Callable[[str], None]
     ) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self._url = server_url(url)
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"

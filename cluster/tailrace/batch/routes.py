@@ -15,7 +15,7 @@ from tailrace.api import bodies
 from tailrace.api.calls import URLS
 from tailrace.batch import uploads
 from tailrace.batch.objects import FILE_PREFIX, JOB_PREFIX, File, Job, new_id, now
-from tailrace.batch.owner import Owner
+from tailrace.batch.owner import StoreOwner
 from tailrace.batch.reader import is_text
 from tailrace.errors import InvalidRequestError
 
@@ -23,7 +23,7 @@ _PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data", "evals")
 _WINDOW, _WINDOW_SECONDS = "24h", 24 * 3600
 
 
-def add_file_routes(routes: APIRouter, owner: Owner) -> None:
+def add_file_routes(routes: APIRouter, owner: StoreOwner) -> None:
     store = owner.store
 
     @routes.post("/v1/files")
@@ -60,7 +60,7 @@ def add_file_routes(routes: APIRouter, owner: Owner) -> None:
         return _json({"id": file_id, "object": "file", "deleted": True})
 
 
-def add_batch_routes(routes: APIRouter, owner: Owner, model: str) -> None:
+def add_batch_routes(routes: APIRouter, owner: StoreOwner, model: str) -> None:
     async def find(job_id: str) -> Job:
         if await owner.open() and (job := await owner.call(owner.store.job, job_id)):
             return owner.live(job)
@@ -95,7 +95,7 @@ def add_batch_routes(routes: APIRouter, owner: Owner, model: str) -> None:
         return _json(job.public())
 
 
-async def _find_file(owner: Owner, file_id: str) -> File:
+async def _find_file(owner: StoreOwner, file_id: str) -> File:
     if await owner.open() and (file := await owner.call(owner.store.file, file_id)):
         return file
     raise _unknown("file", file_id)

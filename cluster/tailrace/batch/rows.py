@@ -69,7 +69,7 @@ class _Response(msgspec.Struct):
     body: _Body
 
 
-class Digested(msgspec.Struct):
+class ParsedRow(msgspec.Struct):
     """What a run needs to know of a row. The rest is skipped, which is much faster."""
 
     id: str
@@ -81,10 +81,10 @@ class Digested(msgspec.Struct):
         return self.error is not None
 
 
-_DECODER = msgspec.json.Decoder(Digested)
+_DECODER = msgspec.json.Decoder(ParsedRow)
 
 
-def digest(row: bytes) -> Digested | None:
+def parse(row: bytes) -> ParsedRow | None:
     try:
         return _DECODER.decode(row)
     except (ValueError, RecursionError):
@@ -151,7 +151,7 @@ class Tally:
     def pending(self) -> int:
         return self.total - self.done
 
-    def add(self, row: Digested) -> None:
+    def add(self, row: ParsedRow) -> None:
         if row.has_failed:
             self.failed += 1
             return

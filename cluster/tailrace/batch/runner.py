@@ -21,7 +21,7 @@ _CHARACTERS_A_TURN = 2**18
 
 
 class Run:
-    """In order: `claim`, `survey`, `resume` unless it starts afresh, `execute` and `close`."""
+    """First `claim` and `survey`, then `resume` unless it starts afresh, `execute` and `close`."""
 
     def __init__(self, source: InputFile, output: OutputFile) -> None:
         self.source = source

@@ -7,11 +7,11 @@ from fastapi import APIRouter
 from prometheus_client import Gauge
 
 from tailrace.batch.disk import DiskThread
-from tailrace.batch.jobs import Workshop
+from tailrace.batch.jobs import JobResources
 from tailrace.batch.local import BackgroundCalls
 from tailrace.batch.metrics import RunMetrics
 from tailrace.batch.objects import STATUSES
-from tailrace.batch.owner import Owner
+from tailrace.batch.owner import StoreOwner
 from tailrace.batch.routes import add_batch_routes, add_file_routes
 from tailrace.batch.store import Store
 from tailrace.front_end import FrontEnd
@@ -26,7 +26,8 @@ class BatchService:
         """`groups` is the most worker groups that jobs may have to keep busy."""
         names, registry = front_end.checkpoint.served_names, front_end.metrics.registry
         calls, metrics = BackgroundCalls(front_end, groups), RunMetrics(registry, names[0])
-        self._owner = Owner(Workshop(Store(data_dir), DiskThread(), calls, metrics, names))
+        shared = JobResources(Store(data_dir), DiskThread(), calls, metrics, names)
+        self._owner = StoreOwner(shared)
         self.routes = APIRouter()
         add_file_routes(self.routes, self._owner)
         add_batch_routes(self.routes, self._owner, names[0])

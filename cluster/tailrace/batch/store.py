@@ -31,6 +31,7 @@ CREATE TABLE jobs (id TEXT PRIMARY KEY, status TEXT NOT NULL, record TEXT NOT NU
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+_KEEPS_ITS_ROWS = (*UNFINISHED, "failed")  # An operator may want to rescue a failed job's.
 _IS_UNFINISHED = f"status IN {UNFINISHED}"
 _LIVE_FILES = "SELECT * FROM files WHERE (expires_at IS NULL OR expires_at > ?)"
 
@@ -126,7 +127,7 @@ class Store:
                 f"UPDATE jobs SET status = ?, record = ? WHERE id = ? AND {_IS_UNFINISHED}",
                 (job.status, msgspec.json.encode(job).decode(), job.id),
             )
-        if job.status not in (*UNFINISHED, "failed"):
+        if job.status not in _KEEPS_ITS_ROWS:
             with contextlib.suppress(OSError):  # The next owner clears what is left.
                 self.results_path(job.id).unlink()
 
@@ -165,8 +166,7 @@ class Store:
         for path in (self.folder / "staging").glob("file-*"):
             path.unlink(missing_ok=True)
         for path in (self.folder / "running").glob("batch_*"):
-            # A failed job keeps its rows, for an operator to rescue.
-            if (job := self.job(path.name)) and job.status not in (*UNFINISHED, "failed"):
+            if (job := self.job(path.name)) and job.status not in _KEEPS_ITS_ROWS:
                 path.unlink()
 
     def _take_in(self, file: File) -> None:

@@ -17,7 +17,7 @@ from tailrace.bench.errors import BenchError
 from tailrace.bench.results import Load, Result, Targets, summarise
 from tailrace.bench.workloads import Body
 
-_ROUNDS = 4
+_REQUESTS_A_USER = 4
 _FEWEST_REQUESTS, _MOST_REQUESTS = 8, 100_000
 _SECONDS_OF_ARRIVALS = 30
 
@@ -73,7 +73,7 @@ class Sweep:
 
 
 def _enough_requests(load: Load) -> int:
-    wanted = _SECONDS_OF_ARRIVALS * (load.rate or 0) + _ROUNDS * (load.concurrency or 0)
+    wanted = _SECONDS_OF_ARRIVALS * (load.rate or 0) + _REQUESTS_A_USER * (load.concurrency or 0)
     return min(max(math.ceil(wanted), _FEWEST_REQUESTS), _MOST_REQUESTS)
 
 

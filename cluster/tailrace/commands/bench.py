@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tailrace.bench.errors import BenchError
+from tailrace.client_settings import api_key
 
 if TYPE_CHECKING:
     from tailrace.bench.sweep import Sweep
@@ -131,8 +132,7 @@ def _workload(
 async def _drive(sweep: "Sweep", options: argparse.Namespace) -> None:
     from tailrace.bench.client import Client
 
-    key = os.environ.get("TAILRACE_API_KEY", "").strip()
-    async with Client.open(options.url, key, options.timeout, options.extra_body) as client:
+    async with Client.open(options.url, api_key(), options.timeout, options.extra_body) as client:
         await sweep.run(client)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from tailrace import flags
+from tailrace.client_settings import DEFAULT_URL, key_headers, server_url
 from tailrace.conversation import Expected
 from tailrace.engine_args import AsyncEngineArgs
 from tailrace.errors import EngineDeadError, StartupError
@@ -17,7 +18,6 @@ from tailrace.llm import LLM
 from tailrace.params import SamplingParams
 from tailrace.streaming.reply_parser import Parsed, ReplyParser
 
-_DEFAULT_URL = "http://127.0.0.1:8000"
 _SETTINGS = {"temperature": float, "top_p": float, "max_tokens": int, "seed": int}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "The model to load or, with --url, a served name."
     parser.add_argument("model", nargs="?", default=hidden, help=about)
     parser.add_argument("--model", "--model-name", default=hidden, help=hidden)
-    parser.add_argument("--url", help=f"A server. Without a model, by default {_DEFAULT_URL}.")
+    parser.add_argument("--url", help=f"A server. Without a model, by default {DEFAULT_URL}.")
     parser.add_argument("--system-prompt", metavar="TEXT")
     parser.add_argument("-q", "--quick", metavar="MESSAGE", help="Print one reply, and exit.")
     for name, kind in _SETTINGS.items():
@@ -52,9 +52,8 @@ def run(options: argparse.Namespace) -> None:
     except (ValueError, StartupError, EngineDeadError) as error:
         sys.exit(f"tailrace: error: {error}")
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # Or Python's exit complains.
+        # Python flushes stdout when it exits, and would complain of the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print(file=sys.stderr)
 
@@ -83,13 +82,8 @@ class _Server:
         if given := sorted(vars(options).keys() & AsyncEngineArgs.model_fields.keys() - {"model"}):
             flag = flags.with_dashes(f"--{given[0]}")
             raise ValueError(f"{flag} is for a model that is loaded here, not for a server")
-        url = options.url or _DEFAULT_URL
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        key = os.environ.get("TAILRACE_API_KEY", "").strip()
-        if not (key.isascii() and key.isprintable()):  # httpx would quote it in its error.
-            raise ValueError("TAILRACE_API_KEY must be printable ASCII")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=10))
+        self._url = server_url(options.url or DEFAULT_URL)
+        self._http = httpx.Client(headers=key_headers(), timeout=httpx.Timeout(None, connect=10))
         with self._call("GET", "models") as reply:
             match json.loads(reply.read()):
                 case {"data": [{"id": first}, *_]}:

@@ -88,7 +88,7 @@ def _run(options: argparse.Namespace) -> int:
         raise BatchError("give the output file with -o")
     if options.output_file.suffix == ".gz":
         raise BatchError("the output is plain text, so its name should not end in .gz")
-    order = offline.Order(
+    checked = offline.RunOptions(
         options.input_file,
         options.output_file,
         args or options.url,
@@ -98,7 +98,7 @@ def _run(options: argparse.Namespace) -> int:
         retry_timeout=options.retry_timeout,
         metrics_address=(options.host, options.port) if options.enable_metrics else None,
     )
-    return offline.run_batch(order)
+    return offline.run_batch(checked)
 
 
 def _engine_args(options: argparse.Namespace) -> AsyncEngineArgs | None:

@@ -1,25 +1,28 @@
 """Show a running server's worker groups."""
 
 import argparse
-import os
 import sys
 from typing import Any
+
+from tailrace.client_settings import DEFAULT_URL, key_headers, server_url
 
 _COLUMNS = ("GROUP", "STATE", "RUNNING", "WAITING", "RANK", "PID", "HOST", "DEVICE")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="Default: %(default)s.")
+    parser.add_argument("--url", default=DEFAULT_URL, help="Default: %(default)s.")
 
 
 def run(options: argparse.Namespace) -> None:
     import httpx
 
-    url = options.url.rstrip("/").removesuffix("/v1") + "/status"
-    url = url if "://" in url else f"http://{url}"
-    key = os.environ.get("TAILRACE_API_KEY")
+    url = f"{server_url(options.url)}/status"
     try:
-        reply = httpx.get(url, headers={"Authorization": f"Bearer {key}"} if key else {})
+        headers = key_headers()
+    except ValueError as error:
+        sys.exit(f"tailrace: error: {error}")
+    try:
+        reply = httpx.get(url, headers=headers)
         if reply.status_code == 401:
             sys.exit(f"tailrace: error: {url} wants its API key in TAILRACE_API_KEY")
         if reply.status_code != 200:
