@@ -18,13 +18,14 @@ from tailrace_workers.config import EngineConfig
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING_DEFAULTS = {
+SAMPLING_DEFAULTS = {
     "temperature": 1.0,
     "top_p": 1.0,
     "top_k": 0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
+"""The settings that a generation_config.json may give, with their values where it does not."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,6 @@ class Checkpoint:
 
     served_names: list[str]
     engine: EngineConfig
-    eos_token_ids: tuple[int, ...]
     defaults: SamplingParams
 
 
@@ -47,9 +47,8 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
             f"max_model_len is {args.max_model_len}, but {args.model} was made for at most "
             f"{max_length} tokens"
         )
-    eos_token_ids = _eos_token_ids(args.model, generation.get("eos_token_id"), eos_token_id)
     settings: dict[str, Any] = args.model_dump(include={f.name for f in fields(EngineConfig)}) | {
-        "eos_token_ids": eos_token_ids,
+        "eos_token_ids": _eos_token_ids(args.model, generation.get("eos_token_id"), eos_token_id),
         "shape": shape,
         "model": model,
         "revision": revision,
@@ -59,10 +58,7 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
     sharding.check_sizes(engine)
     names = args.served_model_name or args.model
     return Checkpoint(
-        [names] if isinstance(names, str) else names,
-        engine,
-        eos_token_ids,
-        _defaults(args.model, generation),
+        [names] if isinstance(names, str) else names, engine, _defaults(args.model, generation)
     )
 
 
@@ -127,7 +123,7 @@ def _eos_token_ids(model: str, for_generation: object, for_model: object) -> tup
 def _defaults(model: str, generation: dict[str, Any]) -> SamplingParams:
     settings: dict[str, Any] = {
         name: neutral if generation.get(name) is None else generation[name]
-        for name, neutral in _SAMPLING_DEFAULTS.items()
+        for name, neutral in SAMPLING_DEFAULTS.items()
     }
     try:
         return SamplingParams(max_tokens=generation.get("max_new_tokens"), **settings)

@@ -9,8 +9,6 @@ from typing import Any
 
 from tailrace.errors import InvalidRequestError
 
-MAX_DEPTH = 128
-
 
 def refusal(name: str, expected: str, value: object) -> InvalidRequestError:
     return InvalidRequestError(f"{name} must be {expected}, not {reprlib.repr(value)}", name)

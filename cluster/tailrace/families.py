@@ -133,13 +133,11 @@ def _rope_scaling(rope: dict[str, Any], max_positions: int) -> RopeScaling | Non
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         magnitude = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
     return RopeScaling(
-        *(
-            kind,
-            factor,
-            original,
-            _positive(rope, "beta_slow", 1),
-            _positive(rope, "beta_fast", 32),
-        ),
+        kind,
+        factor,
+        original,
+        slow_turns=_positive(rope, "beta_slow", 1),
+        fast_turns=_positive(rope, "beta_fast", 32),
         magnitude=_positive(rope, "attention_factor", magnitude),
         whole_pairs=bool(rope.get("truncate", True)),
     )

@@ -1,10 +1,11 @@
 """What `AsyncLLM`, `LLM`, batches and the HTTP routes share: requests in, collectors out."""
 
 from tailrace.checkpoint import Checkpoint
+from tailrace.conversation import Chat
 from tailrace.dispatch.dispatcher import Dispatcher
 from tailrace.dispatch.policy import Policy
 from tailrace.errors import EngineDeadError
-from tailrace.intake import Chat, Intake, Prompt, Request
+from tailrace.intake import Intake, Prompt, Request
 from tailrace.link import Engine
 from tailrace.metrics import Metrics
 from tailrace.params import SamplingParams, StreamingParams

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tailrace import checks, conversation
-from tailrace.checkpoint import Checkpoint
-from tailrace.conversation import Chat as Chat
-from tailrace.conversation import Expected
+from tailrace.checkpoint import SAMPLING_DEFAULTS, Checkpoint
+from tailrace.conversation import Chat, Expected
 from tailrace.errors import ContextLengthError, InvalidRequestError
 from tailrace.grammar import building
 from tailrace.grammar.checking import GrammarChecker
-from tailrace.params import SamplingParams, StreamingParams, structure
+from tailrace.params import SamplingParams, StreamingParams, checked_copy, checked_structure
 from tailrace.tokenizer import Tokenizer
 from tailrace_workers.messages import BACKGROUND, Sampling
 
@@ -28,7 +27,6 @@ MAX_SALT_LENGTH = 1024
 
 _READING_SECONDS = 30
 _UNTRIED_LIST_LENGTH = 4096
-_CHECKPOINT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Request:
     """Special tokens that stay in the text, for whoever parses it."""
 
 
-class _Read(NamedTuple):
+class Encoded(NamedTuple):
     text: str | None
     token_ids: list[Any]
     expected: Expected
@@ -60,7 +58,7 @@ class Intake:
         self._vocab_size = checkpoint.engine.shape.vocab_size
         self._max_model_len = checkpoint.engine.max_model_len
         self._grammars = GrammarChecker(self._vocab_size)
-        eos = {*checkpoint.eos_token_ids, tokenizer.eos_token_id}
+        eos = {*checkpoint.engine.eos_token_ids, tokenizer.eos_token_id}
         self._eos_token_ids = {
             id_ for id_ in eos if id_ is not None and 0 <= id_ < self._vocab_size
         }
@@ -78,7 +76,7 @@ class Intake:
     ) -> Request:
         """With `shorten_output`, a `max_tokens` past the model's length is lowered, not refused."""
         arrival = time.monotonic()
-        params = copied(params)
+        params = checked_copy(params)
         if not isinstance(streaming, StreamingParams | None):
             raise checks.refusal("streaming_params", "a StreamingParams", streaming)
         priority = checks.integer("priority", priority, -BACKGROUND, BACKGROUND - 1)
@@ -95,28 +93,35 @@ class Intake:
         token_ids = checks.token_ids(field, token_ids, self._vocab_size)
         max_tokens = self._max_tokens(field, len(token_ids), params, cache_tokens, shorten_output)
         sampling = self._sampling(params, max_tokens, await self._grammar(params, expected))
-        has_marks = expected.offer or expected.thinking != "never"
-        kept = frozenset(self._tokenizer.marker_ids.values() if has_marks else ())
-        streaming = streaming or StreamingParams()
+        has_markers = expected.offer or expected.thinking != "never"
         return Request(
-            *(request_id, text, token_ids, params, streaming, sampling, arrival),
-            *(priority, salt, expected, kept),
+            request_id=request_id,
+            prompt=text,
+            prompt_token_ids=token_ids,
+            params=params,
+            streaming=streaming or StreamingParams(),
+            sampling=sampling,
+            arrival=arrival,
+            priority=priority,
+            cache_salt=salt,
+            expected=expected,
+            kept_tokens=frozenset(self._tokenizer.marker_ids.values() if has_markers else ()),
         )
 
-    async def _read(self, prompt: object, field: str) -> _Read:
+    async def _read(self, prompt: object, field: str) -> Encoded:
         if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
             text = prompt.get("prompt")
             token_ids = checks.items(field, prompt["prompt_token_ids"], sys.maxsize)
-            return _Read(text if isinstance(text, str) else None, token_ids, Expected())
-        read = await off_the_loop(field, lambda: self.encode(prompt, field, self._max_model_len))
-        if read is None:
+            return Encoded(text if isinstance(text, str) else None, token_ids, Expected())
+        encoded = await off_the_loop(field, lambda: self.encode(prompt, field, self._max_model_len))
+        if encoded is None:
             raise self._too_long(field, "the prompt has more")
-        return read
+        return encoded
 
-    def encode(self, prompt: object, field: str, limit: int) -> _Read | None:
+    def encode(self, prompt: object, field: str, limit: int) -> Encoded | None:
         """Blocks. None as soon as the prompt proves to be well over `limit` tokens."""
-        expected, is_mapping = Expected(), isinstance(prompt, Mapping)
-        given: Any = prompt if is_mapping else {"prompt": prompt}
+        expected = Expected()
+        given: Any = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         if isinstance(prompt, Chat):
             text, expected = conversation.render(prompt, self._tokenizer)
             adds_bos = prompt.add_special_tokens
@@ -126,13 +131,13 @@ class Intake:
             kinds = 'text, {"prompt": ...} or {"prompt_token_ids": ...}'
             raise checks.refusal(field, kinds, prompt)
         ids = self._tokenizer.encode(checks.text(field, text), limit, add_special_tokens=adds_bos)
-        return None if ids is None else _Read(text, ids, expected)
+        return None if ids is None else Encoded(text, ids, expected)
 
     async def _grammar(self, params: SamplingParams, expected: Expected) -> str | None:
         given, offer = params.structured_outputs, expected.offer
         if given is None and offer is None:
             return None
-        output = None if given is None else structure("structured_outputs", given)
+        output = None if given is None else checked_structure("structured_outputs", given)
         field = "tools" if offer and (offer.is_required or not output) else "structured_outputs"
         markers = self._tokenizer.marker_ids
         grammar = await off_the_loop(field, lambda: building.build(output, *expected, markers))
@@ -169,7 +174,7 @@ class Intake:
     def _sampling(self, params: SamplingParams, max_tokens: int, grammar: str | None) -> Sampling:
         settings = {
             name: getattr(self._defaults if getattr(params, name) is None else params, name)
-            for name in _CHECKPOINT_DEFAULTS
+            for name in SAMPLING_DEFAULTS
         }
         if not 0 < settings["top_k"] < self._vocab_size:
             settings["top_k"] = 0
@@ -211,12 +216,3 @@ def _cache_salt(prompt: object) -> str | None:
     if not isinstance(salt, str) or not 0 < len(salt) <= MAX_SALT_LENGTH:
         raise checks.refusal("cache_salt", f"text of 1 to {MAX_SALT_LENGTH} characters", salt)
     return checks.text("cache_salt", salt)
-
-
-def copied(params: object, **changes: Any) -> SamplingParams:
-    """A checked copy: callers may change their settings after making them, and at any time."""
-    if params is None:
-        return SamplingParams(**changes)
-    if not isinstance(params, SamplingParams):
-        raise checks.refusal("sampling_params", "a SamplingParams", params)
-    return dataclasses.replace(params, **changes)

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from tqdm.auto import tqdm
 
 from tailrace import checks, embedded
+from tailrace.conversation import Chat
 from tailrace.engine_args import AsyncEngineArgs
 from tailrace.errors import EngineDeadError, InvalidRequestError
 from tailrace.front_end import FrontEnd
-from tailrace.intake import Chat, Messages, Prompt, Request, copied
+from tailrace.intake import Messages, Prompt, Request
 from tailrace.outputs import RequestOutput
-from tailrace.params import RequestOutputKind, SamplingParams, StreamingParams
+from tailrace.params import RequestOutputKind, SamplingParams, StreamingParams, checked_copy
 from tailrace.streaming.collector import Collector
 
 Result = TypeVar("Result")
@@ -83,7 +84,7 @@ class LLM:
     ) -> Generator[RequestOutput, None, None]:
         """Yield the deltas of a prompt or a conversation. Leaving the loop aborts the request."""
         source: Any = Chat(prompt) if _is_list(prompt) else prompt
-        params = copied(sampling_params, output_kind=RequestOutputKind.DELTA)
+        params = checked_copy(sampling_params, output_kind=RequestOutputKind.DELTA)
         request = self._wait(self._prepare(source, params, streaming_params))
         started: list[Collector] = []
 
@@ -131,7 +132,7 @@ class LLM:
         requests = []
         for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
             try:
-                final_only = copied(params, output_kind=RequestOutputKind.FINAL_ONLY)
+                final_only = checked_copy(params, output_kind=RequestOutputKind.FINAL_ONLY)
                 requests.append(await self._prepare(prompt, final_only, None))
             except InvalidRequestError as error:
                 if len(prompts) > 1:

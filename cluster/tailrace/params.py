@@ -99,6 +99,15 @@ class StreamingParams:
         _check_fields(self, _STREAMING_CHECKS)
 
 
+def checked_copy(params: object, **changes: Any) -> SamplingParams:
+    """Callers may change their settings after making them, and at any time."""
+    if params is None:
+        return SamplingParams(**changes)
+    if not isinstance(params, SamplingParams):
+        raise checks.refusal("sampling_params", "a SamplingParams", params)
+    return dataclasses.replace(params, **changes)
+
+
 _Check = Callable[[str, Any], Any]
 
 
@@ -162,8 +171,8 @@ def _choices(name: str, value: object) -> list[str]:
     return [checks.text(name, choice) for choice in listed]
 
 
-def structure(name: str, value: object) -> StructuredOutputsParams:
-    """A checked copy, also from a dict."""
+def checked_structure(name: str, value: object) -> StructuredOutputsParams:
+    """A copy, also from a dict."""
     if isinstance(value, StructuredOutputsParams):
         return dataclasses.replace(value)
     if not isinstance(value, Mapping):
@@ -206,7 +215,7 @@ _SAMPLING_CHECKS: Mapping[str, _Check] = {
     "logprobs": _optional(checks.integer, low=0, high=MAX_LOGPROBS),
     "prompt_logprobs": _optional(checks.integer, low=0, high=MAX_LOGPROBS),
     "output_kind": _output_kind,
-    "structured_outputs": _optional(structure),
+    "structured_outputs": _optional(checked_structure),
 }
 _STREAMING_CHECKS: Mapping[str, _Check] = {
     "stream_n": partial(checks.integer, low=1),

@@ -18,9 +18,8 @@ from support.checkpoints import MODEL
 from support.families import TOOLS, WEATHER
 from support.scripted import scripted_front_end
 from tailrace import LLM, InvalidRequestError, SamplingParams
-from tailrace.conversation import Expected
+from tailrace.conversation import Chat, Expected
 from tailrace.grammar import building, checking, schemas
-from tailrace.intake import Chat
 from tailrace.params import StructuredOutputsParams
 
 

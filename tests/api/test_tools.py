@@ -145,14 +145,8 @@ def test_any_required_or_named_call_is_valid(family):
     for _ in range(10):
         reply = walker.reply(start, tools=TOOLS, tool_choice="required")
         (only,) = walker.reply(start, tools=TOOLS, tool_choice=named).calls
-        assert (
-            len(
-                walker.reply(
-                    start, tools=TOOLS, tool_choice="required", parallel_tool_calls=False
-                ).calls
-            )
-            == 1
-        )
+        single = walker.reply(start, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+        assert len(single.calls) == 1
         assert (reply.content, reply.reasoning, only.name) == ("", "hm" if start else "", "weather")
         counts.add(len(reply.calls))
         for call in (only, *reply.calls):

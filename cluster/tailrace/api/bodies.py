@@ -14,8 +14,9 @@ from tailrace.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_SEPARATORS = 2**20
+MAX_BODY_DEPTH = 128
 
-_TOO_DEEP = f"the request body is nested more than {checks.MAX_DEPTH} levels deep"
+_TOO_DEEP = f"the request body is nested more than {MAX_BODY_DEPTH} levels deep"
 
 Checked = TypeVar("Checked", bound=Body)
 
@@ -54,7 +55,7 @@ def _parse(content: bytearray) -> object:
 def validate(fields: object, schema: type[Checked]) -> Checked:
     if not isinstance(fields, dict):
         raise InvalidRequestError("the request body must be a JSON object")
-    if checks.is_deeper(fields, checks.MAX_DEPTH):
+    if checks.is_deeper(fields, MAX_BODY_DEPTH):
         raise InvalidRequestError(_TOO_DEEP)
     schema.refuse_unsupported(fields)
     try:

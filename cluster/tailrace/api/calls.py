@@ -8,8 +8,9 @@ from tailrace.api import bodies, chat, completions, errors
 from tailrace.api.replies import Call, Json, Preparer
 from tailrace.api.schemas import ChatBody, CompletionBody
 from tailrace.checkpoint import Checkpoint
+from tailrace.conversation import Chat
 from tailrace.errors import InvalidRequestError
-from tailrace.intake import Chat, Intake, Prompt, Request
+from tailrace.intake import Intake, Prompt, Request
 from tailrace.params import SamplingParams, StreamingParams
 from tailrace.tokenizer import Tokenizer
 

@@ -14,8 +14,9 @@ from starlette.types import Receive, Scope, Send
 from tailrace.api import errors
 from tailrace.api.schemas import GenerationBody
 from tailrace.checkpoint import Checkpoint
+from tailrace.conversation import Chat
 from tailrace.front_end import FrontEnd
-from tailrace.intake import Chat, Prompt, Request
+from tailrace.intake import Prompt, Request
 from tailrace.outputs import RequestOutput
 from tailrace.params import SamplingParams, StreamingParams
 from tailrace.streaming.collector import Collector

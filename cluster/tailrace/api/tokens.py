@@ -3,9 +3,10 @@
 from tailrace import checks
 from tailrace.api.replies import Json
 from tailrace.api.schemas import DetokenizeBody, TokenizeBody
+from tailrace.conversation import Chat
 from tailrace.errors import InvalidRequestError
 from tailrace.front_end import FrontEnd
-from tailrace.intake import off_the_loop
+from tailrace.intake import Prompt, off_the_loop
 
 MAX_TOKENS = 2**18
 
@@ -18,18 +19,21 @@ def _limit(front_end: FrontEnd) -> int:
 async def tokenize(front_end: FrontEnd, body: TokenizeBody) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
-    prompt: object = body.as_chat(body.messages, body.add_special_tokens is True, None)
-    field, limit = "messages", _limit(front_end)
-    if body.prompt is not None:
-        prompt = {"prompt": body.prompt, "add_special_tokens": body.add_special_tokens is not False}
+    prompt: Prompt | Chat
+    if body.prompt is None:
+        field = "messages"
+        prompt = body.as_chat(body.messages, body.add_special_tokens is True, salt=None)
+    else:
         field = "prompt"
+        prompt = {"prompt": body.prompt, "add_special_tokens": body.add_special_tokens is not False}
+    limit = _limit(front_end)
 
     def work() -> Json:
-        read = front_end.intake.encode(prompt, field, limit)
-        if read is None or len(read.token_ids) > limit:
+        encoded = front_end.intake.encode(prompt, field, limit)
+        if encoded is None or len(ids := encoded.token_ids) > limit:
             raise InvalidRequestError(f"{field} has over {limit} tokens", field)
-        names = front_end.tokenizer.token_names(read.token_ids) if body.return_token_strs else None
-        return {"count": len(read.token_ids), "tokens": read.token_ids, "token_strs": names}
+        names = front_end.tokenizer.token_names(ids) if body.return_token_strs else None
+        return {"count": len(ids), "tokens": ids, "token_strs": names}
 
     return await off_the_loop(field, work) | {"max_model_len": front_end.max_model_len}
 

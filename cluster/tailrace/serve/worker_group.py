@@ -86,7 +86,7 @@ class WorkerGroup:
         own = sum(other.host == place.host for other in places)
         hosts = {n["NodeManagerAddress"] for n in ray.nodes() if n["Resources"].get("CPU")}
         everyone = self._config.ranks * self._blueprint.args.most_replicas
-        return max(own, -(everyone // -max(len(hosts), 1)))
+        return max(own, math.ceil(everyone / max(len(hosts), 1)))
 
     async def _die_with_any_rank(self) -> None:
         """The router notices a freeze first, unless there is none."""
