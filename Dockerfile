@@ -31,6 +31,6 @@ ENV HF_HOME=/models/huggingface \
     TRITON_CACHE_DIR=/models/triton \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
-# KubeRay replaces this with `ray start`.
 EXPOSE 8000
+# KubeRay replaces this with `ray start`.
 ENTRYPOINT ["tailrace"]
