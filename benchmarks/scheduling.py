@@ -15,7 +15,7 @@ RUNNING, STEPS = 256, 600
 
 def measure(waiting):
     limits = Limits(RUNNING, 2048, 20_000, 16, prefix_caching=True, background_budget=256)
-    scheduler, inputs = Scheduler(limits), InputBuffers(limits, 2048, torch.device("cpu"))
+    scheduler, inputs = Scheduler(limits), InputBuffers(limits, 2048, torch.device("cpu"), True)
     for index in range(RUNNING + waiting):
         scheduler.add(Submit(index, [index] * (100 + index % 16), [], Sampling(1000)))
     times = []
@@ -23,7 +23,8 @@ def measure(waiting):
         start = time.perf_counter()
         plan = scheduler.schedule()
         inputs.apply_changes(plan)
-        inputs.read_step(inputs.write_step(plan.chunks, padding=0))
+        layout = inputs.write_step(plan.chunks, padding=0)
+        inputs.token_ids(layout), inputs.batch(layout)
         built, result = time.perf_counter(), StepResult({chunk.seat: 7 for chunk in plan.chunks})
         scheduler.commit(result)
         times.append((built - start, time.perf_counter() - built))

@@ -139,13 +139,11 @@ class Backend(Protocol):
 class Recorder(Protocol):
     """A backend that can run a whole forward pass without returning to Python."""
 
-    def record(
-        self, forward: Callable[[Tensor], Tensor], most_tokens: int, width: int
-    ) -> Callable[[Tensor], Tensor]:
-        """`forward` maps [tokens, width] to the same, through the backend's operations alone.
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[int], Tensor]:
+        """`forward` runs the largest step, through the backend's operations alone.
 
-        What is returned does the same for any number of tokens, on the batch that was last given
-        to the cache. Its result holds until its next call.
+        What is returned runs a step of any number of tokens, on what the same input tensors then
+        hold and the batch that was last given to the cache. Its result holds until its next call.
         """
 
     def progress(self) -> int:

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from support.engines import make_engine, run, run_one, run_submits
-from tailrace_kernels.cpu.attention import PagedCache
 from tailrace_kernels.cpu.backend import CpuBackend
+from tailrace_kernels.cpu.cache import PagedCache
 from tailrace_workers.messages import Load, Orders, Sampling, Submit
 from tailrace_workers.runner import LaunchedStep, Runner
 

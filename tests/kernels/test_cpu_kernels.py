@@ -39,7 +39,7 @@ def test_products_match_and_do_not_depend_on_the_batch(dtype, outputs, inputs):
     ours, reference = (backend.matrix(weight) for backend in backends(dtype))
     whole = ours.multiply(rows)
     assert_close(whole, reference.multiply(rows), atol=1e-4, rtol=1e-5)
-    for count in [*range(1, 15), 72, 73]:
+    for count in [*range(1, 18), 72, 73]:
         assert torch.equal(ours.multiply(rows[-count:]), whole[-count:])
     ids = torch.randperm(outputs)
     assert torch.equal(ours.lookup(ids), reference.lookup(ids))
@@ -95,7 +95,13 @@ def attend_in_chunks(backend, shape, inputs, longest_chunk, seed):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
     ("query_heads", "kv_heads", "head_size", "block_size", "window"),
-    [(9, 3, 64, 16, None), (2, 2, 6, 1, None), (7, 1, 40, 5, 21), (8, 2, 128, 40, None)],
+    [
+        (9, 3, 64, 16, None),
+        (2, 2, 6, 1, None),
+        (7, 1, 40, 5, 21),
+        (8, 2, 128, 40, None),
+        (4, 2, 80, 48, None),
+    ],
 )
 def test_attention_matches_and_does_not_depend_on_chunks(
     dtype, query_heads, kv_heads, head_size, block_size, window

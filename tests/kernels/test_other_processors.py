@@ -26,7 +26,7 @@ target.PANEL = 16 if target.PANEL == 32 else 32
 chosen = "(products or attention) and dtype0"
 raise SystemExit(pytest.main(["-q", "--noconftest", "-k", chosen, {str(tests)!r}]))
 """
-    assert "8 passed" in run_python(code, tmp_path)
+    assert "9 passed" in run_python(code, tmp_path)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 processor")

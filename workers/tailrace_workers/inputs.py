@@ -1,6 +1,5 @@
 """The model's inputs, in buffers that stay at one place on the device."""
 
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -23,23 +22,25 @@ class Layout(NamedTuple):
 class InputBuffers:
     """Padding rows have an extra seat, whose only block is the one after the scheduler's last."""
 
-    def __init__(self, limits: Limits, max_length: int, device: torch.device) -> None:
+    def __init__(
+        self, limits: Limits, max_length: int, device: torch.device, keeps_sampled: bool
+    ) -> None:
         self._device = device
+        self._keeps_sampled = keeps_sampled
         self._block_size = limits.block_size
         self._padding_seat = limits.seats
         # The host knows the tokens that a sequence came with. Later ones may stay on the device.
         self._given_tokens = np.zeros((limits.seats + 1, max_length + 1), np.int32)
-        self._given_counts = np.ones(limits.seats + 1, np.int32)
         self._last_sampled = torch.zeros(limits.seats + 1, dtype=torch.int32, device=device)
         table_size = limits.seats + 1, -(max_length // -limits.block_size)
         self._block_tables = torch.zeros(table_size, dtype=torch.int32, device=device)
         self._block_tables[self._padding_seat].fill_(limits.blocks)
         self._step = torch.zeros(4 * limits.token_budget + 1, dtype=torch.int32, device=device)
+        self._last_batch: tuple[Layout, AttentionBatch] | None = None
 
     def apply_changes(self, plan: StepPlan) -> None:
         for seat, token_ids, _, _ in plan.admissions:
             self._given_tokens[seat, : len(token_ids)] = token_ids
-            self._given_counts[seat] = len(token_ids)
         places: list[int] = []
         blocks: list[int] = []
         for chunk in plan.chunks:
@@ -53,28 +54,40 @@ class InputBuffers:
 
     def write_step(self, chunks: list[Chunk], padding: int) -> Layout:
         """One copy carries the step: token ids, positions, seats, and where each chunk starts."""
-        spans = [chunk[:4] for chunk in chunks] + [(self._padding_seat, 0, 1, 0)] * padding
-        flat = np.fromiter(chain.from_iterable(spans), np.int64, 4 * len(spans))
-        chunk_seats, starts, stops, last_tokens = flat.reshape(-1, 4).T
-        counts = stops - starts
-        ends = counts.cumsum()
-        seats = chunk_seats.repeat(counts)
-        positions = np.arange(ends[-1]) + (stops - ends).repeat(counts)
-        is_given = positions < self._given_counts[seats]
-        token_ids = last_tokens.repeat(counts)
-        token_ids[is_given] = self._given_tokens[seats[is_given], positions[is_given]]
-        packed = np.concatenate([token_ids, positions, seats, [0], ends])
-        self._step[: len(packed)].copy_(staged(packed, np.int32, self._device), non_blocking=True)
-        return Layout(len(seats), len(spans))
+        token_ids: list[int] = []
+        positions: list[int] = []
+        seats: list[int] = []
+        starts = [0]
+        idle = Chunk(self._padding_seat, 0, 1, 0, [], False, 0, 0)
+        for seat, start, stop, last_token, _, _, _, _ in [*chunks, *[idle] * padding]:
+            if stop - start > 1:
+                token_ids += self._given_tokens[seat, start : stop - 1].tolist()
+                positions += range(start, stop - 1)
+                seats += [seat] * (stop - 1 - start)
+            token_ids.append(last_token)
+            positions.append(stop - 1)
+            seats.append(seat)
+            starts.append(len(seats))
+        packed = staged([*token_ids, *positions, *seats, *starts], np.int32, self._device)
+        self._step[: 3 * len(seats) + len(starts)].copy_(packed, non_blocking=True)
+        return Layout(len(seats), len(starts) - 1)
 
-    def read_step(self, layout: Layout) -> tuple[Tensor, AttentionBatch]:
-        """Works on the device alone, so a CUDA graph can hold it."""
-        end = 3 * layout.tokens
-        token_ids, positions, seats = self._step[:end].view(3, -1)
-        query_starts = self._step[end : end + layout.sequences + 1]
-        sampled = self._last_sampled.index_select(0, seats)
-        batch = AttentionBatch(positions, seats, query_starts, self._block_tables)
-        return torch.where(token_ids == ON_DEVICE, sampled, token_ids), batch
+    def token_ids(self, layout: Layout) -> Tensor:
+        """Like `batch`, it works on the device alone, so a CUDA graph can hold it."""
+        token_ids = self._step[: layout.tokens]
+        if not self._keeps_sampled:
+            return token_ids
+        sampled = self._last_sampled.index_select(0, self.batch(layout).table_rows)
+        return torch.where(token_ids == ON_DEVICE, sampled, token_ids)
+
+    def batch(self, layout: Layout) -> AttentionBatch:
+        """Views, which are kept because most steps have the layout of the one before."""
+        if self._last_batch is None or self._last_batch[0] != layout:
+            tokens, sequences = layout
+            positions, seats = self._step[tokens : 3 * tokens].view(2, -1)
+            starts = self._step[3 * tokens : 3 * tokens + sequences + 1]
+            self._last_batch = layout, AttentionBatch(positions, seats, starts, self._block_tables)
+        return self._last_batch[1]
 
     def keep_sampled(self, seats: Tensor, token_ids: Tensor) -> None:
         self._last_sampled.index_copy_(0, seats, token_ids.int())

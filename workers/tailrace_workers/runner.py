@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_kernels.backend import Attend, Backend, KVCache, Recorder, Scores
+from tailrace_kernels.backend import Backend, KVCache, Recorder, Scores
 from tailrace_workers.graphs import DecodeGraphs
 from tailrace_workers.inputs import InputBuffers, Layout
 from tailrace_workers.messages import TokenScore
@@ -20,8 +20,6 @@ from tailrace_workers.sampler import Masks, Sampler
 from tailrace_workers.transfer import Downloads, upload
 
 _SCORED_ROWS = 128  # Prompt logprobs take logits for this many positions at a time.
-
-_Layers = Callable[[Tensor, Attend], Tensor]
 
 
 @dataclass
@@ -76,8 +74,8 @@ class Runner:
         self._model = model
         self._backend = backend
         self._group = group
-        self._inputs = InputBuffers(limits, max_length, backend.device)
         self._keeps_sampled = backend.is_asynchronous and limits.stages == 1
+        self._inputs = InputBuffers(limits, max_length, backend.device, self._keeps_sampled)
         vocab_size = model.shape.vocab_size
         self._sampler = Sampler(backend, limits.seats, vocab_size) if group.is_leader else None
         self._prompt_logprobs = [0] * limits.seats
@@ -89,7 +87,8 @@ class Runner:
         self._incoming = rows(0 if group.is_first_stage else limits.token_budget)
         self._cache = cache
         self._recorder: Recorder | None = None
-        self._run = self._running(model.forward)
+        # Not methods of ours: a reference cycle would keep the cache's memory from being freed.
+        self._run = partial(_forward, model, cache, self._inputs, self._incoming)
         hidden = rows(max(graph_sizes, default=0))
         self._graphs = DecodeGraphs(graph_sizes, partial(_decode, self._run), hidden)
 
@@ -97,20 +96,16 @@ class Runner:
         in_backend = self._recorder.progress() if self._recorder else 0
         return self._model.progress + in_backend
 
-    @torch.inference_mode()
     def record_forward(self, recorder: Recorder, most_tokens: int) -> None:
         """From now on, a step's layers are one call. Only for a rank that is alone."""
-        _, batch = self._inputs.read_step(self._inputs.write_step([], padding=1))
-        forward = partial(self._model.forward, attend=self._cache.attention(batch))
-        replay = recorder.record(forward, most_tokens, self._model.shape.hidden_size)
-        self._recorder, self._run = recorder, self._running(lambda stream, _: replay(stream))
+        largest = self._inputs.write_step([], padding=most_tokens)
+        replay = recorder.record(partial(self._run, largest))
+        self._recorder, self._run = recorder, partial(_replay, replay, self._cache, self._inputs)
 
-    @torch.inference_mode()
     def capture_graph(self, size: int) -> None:
         self._inputs.write_step([], padding=size)
         self._graphs.capture(size)
 
-    @torch.inference_mode()
     def launch(self, plan: StepPlan, masks: Callable[[], Masks] = dict) -> LaunchedStep:
         """`masks` is called as late as can be, once the logits are on their way."""
         self._inputs.apply_changes(plan)
@@ -131,13 +126,12 @@ class Runner:
             if chunk.samples:
                 sampled.append((end - 1, chunk.seat, chunk.stop))
         if sampled:
-            self._sample(step, hidden, np.array(sampled).T, masks)
+            rows, step.seats, positions = map(list, zip(*sampled, strict=True))
+            if len(rows) < hidden.shape[0]:
+                hidden = hidden.index_select(0, upload(rows, np.int64, self._backend.device))
+            self._sample(step, hidden, positions, masks)
         step.downloads.close()
         return step
-
-    def _running(self, layers: _Layers) -> Callable[[Layout], Tensor]:
-        # Not a method of ours: a reference cycle would keep the cache's memory from being freed.
-        return partial(_forward, self._model, layers, self._cache, self._inputs, self._incoming)
 
     def _forward(self, chunks: list[Chunk], tokens: int) -> Tensor:
         size = self._graphs.fitting(tokens) if tokens == len(chunks) else None
@@ -147,24 +141,22 @@ class Runner:
         return self._graphs.run(size) if size else self._run(layout)
 
     def _sample(
-        self, step: LaunchedStep, hidden: Tensor, sampled: np.ndarray, masks: Callable[[], Masks]
+        self, step: LaunchedStep, hidden: Tensor, positions: list[int], masks: Callable[[], Masks]
     ) -> None:
-        """`sampled` is [3, count]: rows of `hidden`, their seats, and the new tokens' positions."""
-        _, seats, positions = sampled
-        rows, device_seats = upload(sampled[:2], np.int64, self._backend.device)
-        logits = self._model.logits(hidden.index_select(0, rows))
+        """`hidden` has a row for each of the step's seats. `positions` are the new tokens'."""
+        logits, device = self._model.logits(hidden), self._backend.device
         if self._sampler:
             tokens, step.scored_seats, scores = self._sampler.sample(
-                logits, seats, positions, masks()
+                logits, step.seats, positions, masks()
             )
-            step.seats, step.tokens = seats.tolist(), step.downloads.add(tokens)
+            step.tokens = step.downloads.add(tokens)
             if scores is not None:
                 step.scores = step.download(scores)
         else:
-            tokens = torch.empty_like(rows)
+            tokens = torch.empty(len(positions), dtype=torch.int64, device=device)
         if self._keeps_sampled:  # Otherwise the next plan brings them.
             self._group.share_from_leader(tokens)
-            self._inputs.keep_sampled(device_seats, tokens)
+            self._inputs.keep_sampled(upload(step.seats, np.int64, device), tokens)
 
     def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
         count = min(self._prompt_logprobs[chunk.seat], self._model.shape.vocab_size)
@@ -179,16 +171,17 @@ class Runner:
 
 
 def _forward(
-    model: Llama,
-    layers: _Layers,
-    cache: KVCache,
-    inputs: InputBuffers,
-    incoming: Tensor,
-    layout: Layout,
+    model: Llama, cache: KVCache, inputs: InputBuffers, incoming: Tensor, layout: Layout
 ) -> Tensor:
-    token_ids, batch = inputs.read_step(layout)
-    stream = incoming[: layout.tokens] if len(incoming) else model.embed(token_ids)
-    return layers(stream, cache.attention(batch))
+    stream = incoming[: layout.tokens] if len(incoming) else model.embed(inputs.token_ids(layout))
+    return model.forward(stream, cache.attention(inputs.batch(layout)))
+
+
+def _replay(
+    replay: Callable[[int], Tensor], cache: KVCache, inputs: InputBuffers, layout: Layout
+) -> Tensor:
+    cache.attention(inputs.batch(layout))
+    return replay(layout.tokens)
 
 
 def _decode(run: Callable[[Layout], Tensor], sequences: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Turns a batch of logits into tokens: biases, penalties, grammars, then one draw for each row."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,6 +43,19 @@ def uniforms(seeds: ArrayLike, choices: ArrayLike, positions: ArrayLike) -> NDAr
     return (state >> np.uint64(40)).astype(np.float32) / np.float32(2**24)
 
 
+class _Lineup(NamedTuple):
+    """What a step needs to know of its seats. Most steps have those of the one before."""
+
+    listed: list[int]
+    seats: Integers
+    settings: NDArray[Any]
+    scored: Integers
+    penalised: Integers
+    may_be_biased: bool
+    is_random: bool
+    draws: Draws
+
+
 class Sampler:
     """Settings are a table by seat on the host. What depends on sampled tokens is on the device.
 
@@ -53,6 +66,7 @@ class Sampler:
         self._backend = backend
         self._vocab_size = vocab_size
         self._settings = np.zeros(seats, _SEAT)
+        self._lineup: _Lineup | None = None
         # Token ids and what to add to their logits: for `logit_bias`, and before `min_tokens`.
         self._biases: dict[int, NDArray[Any]] = {}
         self._early_biases: dict[int, NDArray[Any]] = {}
@@ -63,6 +77,7 @@ class Sampler:
 
     def admit(self, admission: Admission) -> None:
         seat, token_ids, prompt_length, sampling = admission
+        self._lineup = None
         is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
         temperature = 0 if is_greedy else min(sampling.temperature, _LARGE)
         repetition = min(max(sampling.repetition_penalty, 1 / _LARGE), _LARGE)
@@ -89,21 +104,22 @@ class Sampler:
             _count(self._output_counts[seat].zero_(), output)
 
     def sample(
-        self, logits: Tensor, seats: Integers, positions: Integers, masks: Masks
+        self, logits: Tensor, listed: list[int], positions: list[int], masks: Masks
     ) -> tuple[Tensor, dict[int, int], Scores | None]:
         """Choose each seat's token for its position. `logits` [seats, vocabulary] is overwritten.
 
         Also gives the seats that asked for logprobs, each with its count, and their scores. Those
         are the model's own, before any setting applies.
         """
-        settings = self._settings[seats]
-        scored = np.flatnonzero(settings["logprobs"] != _NO_LOGPROBS)
-        penalised = np.flatnonzero(settings["is_penalised"])
+        if self._lineup is None or self._lineup.listed != listed:
+            self._lineup = self._line_up(listed, positions)
+        _, seats, settings, scored, penalised, may_be_biased, is_random, draws = self._lineup
         if scored.size:
             scored_rows = self._indices(scored)
             raw_logits = logits.index_select(0, scored_rows)
 
-        self._bias(logits, seats, settings["is_biased"], positions < settings["may_stop_from"])
+        if may_be_biased:
+            self._bias(logits, seats, settings["is_biased"], settings["may_stop_from"] > positions)
         if penalised.size:
             rows, own_seats = self._indices([penalised, seats[penalised]])
             penalties = settings["penalties"][penalised]
@@ -112,9 +128,10 @@ class Sampler:
         if masks:
             self._constrain(logits, seats, masks)
 
-        points = uniforms(settings["seed"], settings["choice"], positions)
-        temperature, min_p, top_k, top_p, uniform = self._floats([*settings["draw"].T, points])
-        tokens = self._backend.draw(logits, Draws(temperature, min_p, top_k.int(), top_p, uniform))
+        if is_random:
+            points = uniforms(settings["seed"], settings["choice"], positions)
+            draws = draws._replace(uniform=self._floats(points))
+        tokens = self._backend.draw(logits, draws)
 
         if penalised.size:
             drawn = own_seats * self._vocab_size + tokens.index_select(0, rows)
@@ -124,6 +141,24 @@ class Sampler:
         counts = settings["logprobs"][scored].tolist()
         scores = self._backend.score(raw_logits, tokens.index_select(0, scored_rows), max(counts))
         return tokens, dict(zip(seats[scored].tolist(), counts, strict=True)), scores
+
+    def _line_up(self, listed: list[int], positions: list[int]) -> _Lineup:
+        seats = np.array(listed)
+        settings = self._settings[seats]
+        columns = [*settings["draw"].T, np.zeros(len(seats))]
+        temperature, min_p, top_k, top_p, zeros = self._floats(columns)
+        return _Lineup(
+            listed,
+            seats,
+            settings,
+            scored=np.flatnonzero(settings["logprobs"] != _NO_LOGPROBS),
+            penalised=np.flatnonzero(settings["is_penalised"]),
+            may_be_biased=bool(
+                np.any(settings["is_biased"] | (settings["may_stop_from"] > positions))
+            ),
+            is_random=bool(columns[0].any()),
+            draws=Draws(temperature, min_p, top_k.int(), top_p, zeros),
+        )
 
     def _bias(
         self, logits: Tensor, seats: Integers, is_biased: NDArray[Any], is_early: NDArray[Any]

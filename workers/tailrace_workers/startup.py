@@ -89,7 +89,8 @@ def _start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits, B
             for size in reversed(sizes):
                 runner.capture_graph(size)
                 bar.update()
-    if isinstance(backend, Recorder) and config.ranks == 1 and not config.enforce_eager:
+    is_recordable = config.ranks == 1 and not backend.is_asynchronous
+    if isinstance(backend, Recorder) and is_recordable and not config.enforce_eager:
         runner.record_forward(backend, limits.token_budget)
     hardware.return_freed_memory()
     group.wait_for_all("ready")

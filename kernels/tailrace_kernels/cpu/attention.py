@@ -1,201 +1,106 @@
-"""Paged attention that reads blocks in place.
+"""Attention that reads the cache's blocks in place.
 
-A block of one KV head holds its keys as [head_size, block_size], so that one load serves 16
-positions, and its values as [block_size, head_size]. A query's scores are all computed before
-its softmax, and values are summed in position order, so chunking cannot change a result.
+A query's scores are all computed before its softmax, and values are summed in position order, so
+chunking cannot change a result.
+
+A decode finds its blocks in memory, and has little arithmetic to hide the wait behind. So each read
+also fetches the same place of a later block. Fetches that come in bursts are dropped.
 """
 
-from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from tailrace_kernels.backend import Attend, AttentionBatch, AttentionShape, CacheDtypes
 from tailrace_kernels.cpu import vector
-from tailrace_kernels.cpu.compiler import routine
-from tailrace_kernels.cpu.memory import (
-    Array,
-    Pointer,
-    allocate,
-    at,
-    floats,
-    pointer_like,
-    prefetch,
-    put,
-    supply_when_idle,
-)
-from tailrace_kernels.cpu.operation import Arguments, Batch, Executor, Kind
+from tailrace_kernels.cpu.cache import TILE_ROWS, Head, block_start, head_of
+from tailrace_kernels.cpu.compiler import routine, share
+from tailrace_kernels.cpu.memory import Array, Pointer, as_bytes, at, floats, prefetch
+from tailrace_kernels.cpu.operation import Arguments, Batch
 from tailrace_kernels.cpu.target import PANEL
 from tailrace_kernels.cpu.tile import Tile, accumulate, store_tile, zero_tile
 from tailrace_kernels.cpu.vector import LANES
 
-_TILE_ROWS = 6  # A row is one query head of one token. A tile's rows share a KV head.
-# Vectors side by side in a tile of six rows and of three, as many as fill the registers.
-_TALL, _SHORT = PANEL // LANES, 2
+# Vectors side by side in a tile. Short contexts would waste most of a wider tile of scores.
+_TALL_SCORES, _SHORT_SCORES = PANEL // LANES, 2
+_TALL_SUMS, _SHORT_SUMS = (4, 4) if PANEL > LANES else (1, 2)
+_TASKS_A_THREAD = 24
+_BLOCKS_AHEAD = 2
 
 
-class _Head(NamedTuple):
-    """The part of a layer's cache that one sequence has in one KV head."""
+class _Reading(NamedTuple):
+    """What a tile reads, in this order: keys, values, and then the next tile's keys."""
 
-    keys: Pointer
-    values: Pointer
-    block_table: Pointer
-    block_stride: int
-    block_size: int
-    size: int
-
-
-class PagedCache:
-    def __init__(
-        self,
-        shape: AttentionShape,
-        blocks: int,
-        rotations: Tensor,
-        dtypes: CacheDtypes,
-        executor: Executor,
-        threads: int,
-    ) -> None:
-        self._shape = shape
-        self._executor = executor
-        self._threads = threads
-        self._rotations = rotations.contiguous()
-        # Loads take whole vectors, and may pass the end of the last block.
-        count = blocks * shape.kv_heads * shape.block_size * shape.head_size + _SHORT * LANES
-        self._layers = [[allocate(count, dtype) for dtype in dtypes] for _ in range(shape.layers)]
-
-    def claim_memory(self) -> None:
-        supply_when_idle([cache for layer in self._layers for cache in layer])
-
-    def attention(self, batch: AttentionBatch) -> Attend:
-        shape = self._shape
-        positions, table_rows, starts, tables = (field.numpy() for field in batch)
-        tiles = _tiles(starts, shape.query_heads // shape.kv_heads)
-        # An odd number of cache lines, so that a tile's rows do not compete for one set.
-        lines = (2 * shape.head_size + int(positions.max())) // LANES + 4 | 1
-        scratch = torch.empty(self._threads, _TILE_ROWS, lines * LANES).numpy()
-        self._executor.use_batch(Batch(positions, table_rows, tables, tiles, scratch))
-        return self._attend
-
-    def _attend(self, layer: int, qkv: Tensor) -> Tensor:
-        shape, submit = self._shape, self._executor.submit
-        sizes = shape.query_heads, shape.kv_heads, shape.head_size, shape.block_size
-        submit(Kind.ROTATE_AND_CACHE, qkv, *self._layers[layer], *sizes, self._rotations)
-        out = self._executor.output(qkv.shape[0], shape.query_heads * shape.head_size)
-        window = shape.window(layer) or len(self._rotations)
-        submit(Kind.ATTEND, qkv, *self._layers[layer], *sizes, window, out)
-        return out
-
-
-def empty_batch() -> Batch:
-    """For operations that come before any attention."""
-    tokens, tables = np.zeros(0, np.int32), np.zeros((0, 0), np.int32)
-    return Batch(tokens, tokens, tables, np.zeros((0, 2), int), np.zeros((0, 0, 0), np.float32))
-
-
-def _tiles(starts: Array, group: int) -> Array:
-    """[tiles, 2]: each tile's first row (token * group + head) and its height."""
-    return np.array(
-        [
-            (first, min(_TILE_ROWS, stop * group - first))
-            for start, stop in pairwise(starts.tolist())
-            for first in range(start * group, stop * group, _TILE_ROWS)
-        ]
-    )
+    head: Head
+    length: int
+    value_bytes: int
+    following: Head
+    following_length: int
 
 
 @routine
-def _head(arguments: Arguments, batch: Batch, token: int, kv_head: int, like: Array) -> _Head:
-    keys, values, _, kv_heads, size, block_size = arguments[1:7]
-    start, stride = kv_head * block_size * size, kv_heads * block_size * size
-    table = at(batch.tables, batch.table_rows[token] * batch.tables.shape[1])
-    own_keys, own_values = at(floats(keys), start), at(pointer_like(values, like), start)
-    return _Head(own_keys, own_values, table, stride, block_size, size)
+def count_tasks(arguments: Arguments, batch: Batch, threads: int) -> int:
+    return min(_count_pieces(arguments, batch), _TASKS_A_THREAD * threads)
 
 
 @routine
-def _keys(head: _Head, block: int) -> Pointer:
-    return at(head.keys, head.block_table[block] * head.block_stride)
+def attend(
+    arguments: Arguments, batch: Batch, task: int, tasks: int, thread: int, like: Array
+) -> None:
+    pieces = _count_pieces(arguments, batch)
+    for piece in share(pieces, task, tasks):
+        head, length = _locate(arguments, batch, piece, like)
+        following, following_length = _locate(arguments, batch, min(piece + 1, pieces - 1), like)
+        reading = _Reading(head, length, like.itemsize, following, following_length)
+        _attend_tile(arguments, batch, piece, thread, reading)
 
 
 @routine
-def _values(head: _Head, block: int) -> Pointer:
-    return at(head.values, head.block_table[block] * head.block_stride)
-
-
-@routine
-def rotate_and_cache(arguments: Arguments, batch: Batch, token: int, like: Array) -> None:
-    query_heads, kv_heads, size, block_size, rotations = arguments[3:8]
-    position, first_key = batch.positions[token], query_heads * size
-    row = at(floats(arguments[0]), token * (query_heads + 2 * kv_heads) * size)
-    for start in range(0, first_key + kv_heads * size, size):
-        _rotate(at(row, start), at(floats(rotations), position * size), size // 2)
-    block, slot = position // block_size, position % block_size
-    for kv_head in range(kv_heads):
-        head = _head(arguments, batch, token, kv_head, like)
-        keys, values = at(_keys(head, block), slot), at(_values(head, block), slot * size)
-        key = at(row, first_key + kv_head * size)
-        value = at(key, kv_heads * size)
-        for index in range(size):
-            put(at(keys, index * block_size), key[index])
-        for index in range(size):
-            put(at(values, index), value[index])
-
-
-@routine
-def _rotate(head: Pointer, rotation: Pointer, half: int) -> None:
-    for index in range(0, half, LANES):
-        first = vector.load(head, index, half, 0.0)
-        second = vector.load(at(head, half), index, half, 0.0)
-        cos = vector.load(rotation, index, half, 0.0)
-        sin = vector.load(at(rotation, half), index, half, 0.0)
-        low = vector.subtract(vector.multiply(first, cos), vector.multiply(second, sin))
-        high = vector.add(vector.multiply(second, cos), vector.multiply(first, sin))
-        vector.store(head, index, half, low)
-        vector.store(at(head, half), index, half, high)
-
-
-@routine
-def count_tasks(arguments: Arguments, batch: Batch) -> int:
+def _count_pieces(arguments: Arguments, batch: Batch) -> int:
+    """A piece is one tile in one KV head."""
     kv_heads: int = arguments[4]
-    return kv_heads * len(batch.tiles)
+    return kv_heads * (len(batch.tiles) - 1)
 
 
 @routine
-def attend(arguments: Arguments, batch: Batch, task: int, thread: int, like: Array) -> None:
-    """One tile of one KV head. A scratch row holds scores, their query and its weighted sum."""
+def _locate(arguments: Arguments, batch: Batch, piece: int, like: Array) -> tuple[Head, int]:
+    """The blocks that a piece reads, and how many positions of them."""
+    query_heads, kv_heads = arguments[3:5]
+    kv_head, tile = divmod(piece, len(batch.tiles) - 1)
+    token = (batch.tiles[tile + 1] - 1) // (query_heads // kv_heads)
+    return head_of(arguments, batch, token, kv_head, like), batch.positions[token] + 1
+
+
+@routine
+def _attend_tile(
+    arguments: Arguments, batch: Batch, piece: int, thread: int, reading: _Reading
+) -> None:
+    """A scratch row holds a query, its weighted sum and its scores."""
     query_heads, kv_heads, size, _, window, out = arguments[3:9]
     group, width = query_heads // kv_heads, (query_heads + 2 * kv_heads) * size
-    stride, (kv_head, tile) = batch.scratch.shape[2], divmod(task, len(batch.tiles))
-    scores = at(batch.scratch, thread * _TILE_ROWS * stride)
-    queries, sums = at(scores, stride - 2 * size), at(scores, stride - size)
-    first, height = batch.tiles[tile, 0], batch.tiles[tile, 1]
-    head = _head(arguments, batch, first // group, kv_head, like)
-    length = batch.positions[(first + height - 1) // group] + 1
-    rows = _TILE_ROWS // 2 if 2 * height <= _TILE_ROWS else _TILE_ROWS
-    is_cold = height <= group  # The tiles of a prefill find their blocks in the processor's cache.
+    stride, (kv_head, tile) = batch.scratch.shape[2], divmod(piece, len(batch.tiles) - 1)
+    queries = at(batch.scratch, thread * TILE_ROWS * stride)
+    sums, scores = at(queries, size), at(queries, 2 * size)
+    first, height = batch.tiles[tile], batch.tiles[tile + 1] - batch.tiles[tile]
+    rows = TILE_ROWS // 2 if 2 * height <= TILE_ROWS else TILE_ROWS
 
     for row in range(rows):
         token, member = divmod(first + min(row, height - 1), group)
         query = at(floats(arguments[0]), token * width + (kv_head * group + member) * size)
         _scale(query, size, size**-0.5, at(queries, row * stride))
-    scoring = queries, head, length, scores, stride, is_cold
-    if head.block_size % LANES:
+    scoring = queries, reading, scores, stride
+    if reading.head.block_size % LANES:
         _score(zero_tile(6, 1, LANES), 1, *scoring)
-    elif rows == _TILE_ROWS:
-        _score(zero_tile(6, _TALL, LANES), _TALL, *scoring)
+    elif rows == TILE_ROWS:
+        _score(zero_tile(6, _TALL_SCORES, LANES), _TALL_SCORES, *scoring)
     else:
-        _score(zero_tile(3, _SHORT, LANES), _SHORT, *scoring)
+        _score(zero_tile(3, _SHORT_SCORES, LANES), _SHORT_SCORES, *scoring)
 
     for row in range(rows):
         visible = batch.positions[(first + row) // group] + 1 if row < height else 0
         # The query is spent, so its place keeps the softmax's denominator.
-        queries[row * stride] = _softmax(at(scores, row * stride), visible, window, length)
-    if rows == _TILE_ROWS:
-        _weigh(zero_tile(6, _TALL, LANES), _TALL, scores, head, length, sums, stride)
+        queries[row * stride] = _softmax(at(scores, row * stride), visible, window, reading.length)
+    if rows == TILE_ROWS:
+        _weigh(zero_tile(6, _TALL_SUMS, LANES), _TALL_SUMS, scores, reading, sums, stride)
     else:
-        _weigh(zero_tile(3, _SHORT, LANES), _SHORT, scores, head, length, sums, stride)
+        _weigh(zero_tile(3, _SHORT_SUMS, LANES), _SHORT_SUMS, scores, reading, sums, stride)
 
     for row in range(height):
         token, member = divmod(first + row, group)
@@ -211,57 +116,48 @@ def _scale(source: Pointer, size: int, factor: float, target: Pointer) -> None:
 
 
 @routine
+def _ahead(reading: _Reading, blocks: int, read: int) -> tuple[Pointer, int]:
+    """The block to fetch after `read` blocks of keys and then values, and its elements' size."""
+    head, following, block = reading.head, reading.following, read + _BLOCKS_AHEAD
+    if block < blocks:
+        return as_bytes(at(head.keys, block_start(head, block))), 4
+    if block < 2 * blocks:
+        return as_bytes(at(head.values, block_start(head, block - blocks))), reading.value_bytes
+    block = min(block - 2 * blocks, (reading.following_length - 1) // head.block_size)
+    return as_bytes(at(following.keys, block_start(following, block))), 4
+
+
+@routine
 def _score(
-    zeros: Tile,
-    lines: int,
-    queries: Pointer,
-    head: _Head,
-    length: int,
-    scores: Pointer,
-    stride: int,
-    is_cold: bool,
+    zeros: Tile, lines: int, queries: Pointer, reading: _Reading, scores: Pointer, stride: int
 ) -> None:
     """Takes one or two `lines` of 16 positions at a time. Two need whole lines in every block.
 
     Lanes past a block's end hold junk, which the next block overwrites or nobody reads.
     """
-    position, step, last = 0, head.block_size, length - 1
-    while position <= last:
-        following = position + (min(LANES, step - position % step) if lines == 1 else 2 * LANES)
-        keys = _key_offset(head, position)
-        gap = _key_offset(head, min(position + LANES, last // LANES * LANES)) - keys
-        tile = zeros
-        if is_cold:
-            for line in range(lines):
-                _fetch(
-                    head, min(position + line * LANES, last), min(following + line * LANES, last)
-                )
+    head, length, step = reading.head, reading.length, reading.head.block_size
+    blocks, block, slot = (length - 1) // step + 1, 0, 0
+    while block * step + slot < length:
+        position, start = block * step + slot, block_start(head, block) + slot
+        (ahead, unit), gap = _ahead(reading, blocks, block), 0
+        ahead = second_ahead = at(ahead, slot * unit)
+        second_unit, (block, slot) = unit, _next_line(block, slot, step)
+        if lines == 2 and block * step + slot < length:
+            gap = block_start(head, block) + slot - start
+            second_ahead, second_unit = _ahead(reading, blocks, block)
+            second_ahead = at(second_ahead, slot * second_unit)
+            block, slot = _next_line(block, slot, step)
+        keys, tile = at(head.keys, start), zeros
         for index in range(head.size):
-            tile = accumulate(
-                tile, at(queries, index), stride, at(head.keys, keys + index * step), gap
-            )
+            prefetch(at(ahead, index * step * unit))
+            prefetch(at(second_ahead, index * step * second_unit))
+            tile = accumulate(tile, at(queries, index), stride, at(keys, index * step), gap)
         store_tile(tile, at(scores, position), stride, lines * LANES)
-        position = following
 
 
 @routine
-def _key_offset(head: _Head, position: int) -> int:
-    block, slot = divmod(position, head.block_size)
-    offset: int = head.block_table[block] * head.block_stride + slot
-    return offset
-
-
-@routine
-def _fetch(head: _Head, now: int, later: int) -> None:
-    """Start to read the values of one line of positions, and the keys of a later one."""
-    block, slot = divmod(now, head.block_size)
-    values, keys = (
-        at(_values(head, block), slot * head.size),
-        at(head.keys, _key_offset(head, later)),
-    )
-    for index in range(head.size):
-        prefetch(at(keys, index * head.block_size))
-        prefetch(at(values, index * LANES))
+def _next_line(block: int, slot: int, block_size: int) -> tuple[int, int]:
+    return (block, slot + LANES) if slot + LANES < block_size else (block + 1, 0)
 
 
 @routine
@@ -279,13 +175,20 @@ def _softmax(scores: Pointer, visible: int, window: int, length: int) -> float:
 
 @routine
 def _weigh(
-    zeros: Tile, lines: int, weights: Pointer, head: _Head, length: int, sums: Pointer, stride: int
+    zeros: Tile, lines: int, weights: Pointer, reading: _Reading, sums: Pointer, stride: int
 ) -> None:
+    head, length, step = reading.head, reading.length, reading.head.block_size
+    blocks = (length - 1) // step + 1
     for index in range(0, head.size, lines * LANES):
         tile = zeros
-        for block in range((length - 1) // head.block_size + 1):
-            start, values = block * head.block_size, at(_values(head, block), index)
-            for slot in range(min(head.block_size, length - start)):
-                line = at(values, slot * head.size)
-                tile = accumulate(tile, at(weights, start + slot), stride, line, LANES)
+        for block in range(blocks):
+            start, values = block * step, at(head.values, block_start(head, block))
+            ahead, unit = _ahead(reading, blocks, blocks + block)
+            for slot in range(min(step, length - start)):
+                offset = slot * head.size + index
+                for line in range(lines):
+                    prefetch(at(ahead, (offset + line * LANES) * unit))
+                tile = accumulate(
+                    tile, at(weights, start + slot), stride, at(values, offset), LANES
+                )
         store_tile(tile, at(sums, index), stride, head.size - index)

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tailrace_kernels.backend import AttentionShape, Draws, Scores, precise_cache_dtypes
 from tailrace_kernels.cpu import sampling
-from tailrace_kernels.cpu.attention import PagedCache
+from tailrace_kernels.cpu.cache import PagedCache
 from tailrace_kernels.cpu.linear import PackedMatrix
-from tailrace_kernels.cpu.memory import allocate
 from tailrace_kernels.cpu.operation import Kind
 from tailrace_kernels.cpu.program import Threads
 
@@ -56,7 +55,7 @@ class CpuBackend:
         return out
 
     def draw(self, logits: Tensor, draws: Draws) -> Tensor:
-        temperature, min_p, top_k, top_p, uniform = (field.numpy() for field in draws)
+        temperature, min_p, top_k, top_p, uniform = map(Tensor.numpy, draws)
         ids = sampling.draw(
             logits.numpy(), temperature, min_p, top_k, top_p, uniform, self._threads.count
         )
@@ -66,17 +65,12 @@ class CpuBackend:
         fields = sampling.score(logits.numpy(), ids.numpy(), count, self._threads.count)
         return Scores(*map(torch.from_numpy, fields))
 
-    def record(
-        self, forward: Callable[[Tensor], Tensor], most_tokens: int, width: int
-    ) -> Callable[[Tensor], Tensor]:
-        stream = allocate(most_tokens * width, torch.float32).view(most_tokens, width)
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[int], Tensor]:
         with self._threads.record() as recording:
-            result = forward(stream)
+            result = forward()
         program = np.array(recording.operations), recording.storages
 
-        def replay(given: Tensor) -> Tensor:
-            tokens = given.shape[0]
-            stream[:tokens] = given
+        def replay(tokens: int) -> Tensor:
             self._threads.run(program[0], tokens)
             return result[:tokens]
 

@@ -5,12 +5,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace_kernels.cpu.compiler import routine, share
-from tailrace_kernels.cpu.memory import Array, Pointer, allocate, at, floats, pointer_like, prefetch
+from tailrace_kernels.cpu.memory import (
+    Array,
+    Pointer,
+    allocate,
+    at,
+    floats,
+    get,
+    integers,
+    pointer_like,
+    prefetch,
+)
 from tailrace_kernels.cpu.operation import Arguments, Executor, Kind
 from tailrace_kernels.cpu.target import PANEL
 from tailrace_kernels.cpu.tile import Tile, accumulate, store_tile, zero_tile
 
-_TILE_ROWS = 6  # Twelve sums, two weights, a factor and a mask fill AVX2's sixteen registers.
+# With six, twelve sums, two weights, a factor and a mask fill AVX2's sixteen registers.
+_TILE_ROWS = 8 if PANEL == 32 else 6
 _STRIP = 32 // PANEL  # Panels that one row needs at once to hide the latency of a multiply-add.
 _BAND_ROWS = 72  # Rows that stay in the cache while the weights pass by.
 _TASK_WORK = 2**24  # Multiply-adds. Long products are cut finer, for threads of unequal speed.
@@ -28,9 +39,9 @@ class PackedMatrix:
             weight = functional.pad(weight, (0, 0, 0, padding))
         packed = self._panels = allocate(weight.numel(), dtype).view(-1, inputs, PANEL)
         # A bfloat16 line alternates between its two halves, as the tile's widening load expects.
-        halves = 2 if dtype == torch.bfloat16 else 1
-        self._by_output = packed.view(-1, inputs, PANEL // halves, halves).permute(0, 3, 2, 1)
-        self._by_output.copy_(weight.reshape(self._by_output.shape))
+        self._halves = 2 if dtype == torch.bfloat16 else 1
+        by_output = packed.view(-1, inputs, PANEL // self._halves, self._halves).permute(0, 3, 2, 1)
+        by_output.copy_(weight.reshape(by_output.shape))
 
     def multiply(self, rows: Tensor) -> Tensor:
         count, depth = rows.shape
@@ -39,8 +50,21 @@ class PackedMatrix:
         return out
 
     def lookup(self, ids: Tensor) -> Tensor:
-        half, lane = self._by_output.shape[2], ids % PANEL
-        return self._by_output[ids // PANEL, lane // half, lane % half].float().contiguous()
+        depth = self._panels.shape[1]
+        out = self._executor.output(ids.shape[0], depth)
+        self._executor.submit(Kind.LOOKUP, ids.int(), self._panels, out, depth, self._halves)
+        return out
+
+
+@routine
+def look_up(arguments: Arguments, row: int, like: Array) -> None:
+    ids, panels, target, depth, halves = arguments[:5]
+    panel, output = divmod(integers(ids)[row], PANEL)
+    half, lane = divmod(output, PANEL // halves)
+    weights = at(pointer_like(panels, like), panel * depth * PANEL + lane * halves + half)
+    out = at(floats(target), row * depth)
+    for k in range(depth):
+        out[k] = get(at(weights, k * PANEL))
 
 
 @routine
@@ -111,7 +135,11 @@ def _multiply_band(
             # Each tile fetches its part of the next panel, so memory and arithmetic overlap.
             ahead = at(weights, depth * PANEL * (tiles + index) // tiles)
             task = source, depth, weights, ahead, (PANEL + tiles - 1) // tiles, target
-            if len(span) == 6:
+            if len(span) == 8:
+                _fill(zero_tile(8, 1, PANEL), *task)
+            elif len(span) == 7:
+                _fill(zero_tile(7, 1, PANEL), *task)
+            elif len(span) == 6:
                 _fill(zero_tile(6, 1, PANEL), *task)
             elif len(span) == 5:
                 _fill(zero_tile(5, 1, PANEL), *task)
@@ -133,8 +161,21 @@ def _fill(
     pace: int,
     target: tuple[Pointer, int, int],
 ) -> None:
-    for k in range(depth):
-        prefetch(at(ahead, k * pace))
-        tile = accumulate(tile, at(rows, k), depth, at(weights, k * PANEL), 0)
+    # Unrolled, since counting would otherwise be a quarter of the instructions.
+    for _ in range(depth // 4):
+        operands = rows, depth, weights, ahead, pace
+        tile = _add_input(_add_input(tile, 0, *operands), 1, *operands)
+        tile = _add_input(_add_input(tile, 2, *operands), 3, *operands)
+        rows, weights, ahead = at(rows, 4), at(weights, 4 * PANEL), at(ahead, 4 * pace)
+    for k in range(depth % 4):
+        tile = _add_input(tile, k, rows, depth, weights, ahead, pace)
     out, width, columns = target
     store_tile(tile, out, width, columns)
+
+
+@routine
+def _add_input(
+    tile: Tile, k: int, rows: Pointer, depth: int, weights: Pointer, ahead: Pointer, pace: int
+) -> Tile:
+    prefetch(at(ahead, k * pace))
+    return accumulate(tile, at(rows, k), depth, at(weights, k * PANEL), 0)

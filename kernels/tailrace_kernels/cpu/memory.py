@@ -90,10 +90,41 @@ def floats(_: Any, address: Any) -> Any:
 
 
 @instruction
+def integers(_: Any, address: Any) -> Any:
+    pointer, emit = _pointing_to(types.int32)
+    return pointer(types.int64), emit
+
+
+@instruction
 def pointer_like(_: Any, address: Any, sample: Any) -> Any:
     """A pointer to elements of the same type as an array's."""
     pointer, emit = _pointing_to(sample.dtype)
     return pointer(types.int64, sample), emit
+
+
+@instruction
+def as_bytes(_: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], cgutils.voidptr_t)
+
+    return types.CPointer(types.uint8)(pointer), emit
+
+
+@instruction
+def get(_: Any, pointer: Any) -> Any:
+    """Load a float of any type as a float32."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        number, word = builder.load(args[0]), ir.IntType(32)
+        if pointer.dtype == FLOAT16_BITS:
+            return builder.fpext(builder.bitcast(number, ir.HalfType()), ir.FloatType())
+        if pointer.dtype == BFLOAT16_BITS:
+            return builder.bitcast(
+                builder.shl(builder.zext(number, word), word(16)), ir.FloatType()
+            )
+        return number
+
+    return types.float32(pointer), emit
 
 
 @instruction

@@ -18,6 +18,7 @@ Arguments: TypeAlias = Array
 
 class Kind(enum.IntEnum):
     PRODUCT = enum.auto()
+    LOOKUP = enum.auto()
     ADD_BIAS = enum.auto()
     ADD_RMS_NORM = enum.auto()
     NORM_HEADS = enum.auto()

@@ -1,7 +1,8 @@
 """Runs operations, one at a time or as a recorded program, in a single call without the GIL.
 
-Each operation is cut into tasks, which threads claim in order. A task waits only for the tasks of
-earlier operations, so there is no barrier at which a thread that has no core holds up the others.
+Each operation is cut into tasks. A thread claims those of its own share, then what is left of the
+others'. It waits only for earlier tasks, and with none in hand, so a thread that loses its core
+meanwhile holds up nobody.
 """
 
 import contextlib
@@ -15,13 +16,13 @@ import torch
 from torch import Tensor
 
 from tailrace_kernels.backend import CacheDtypes
-from tailrace_kernels.cpu import attention, linear, pointwise
+from tailrace_kernels.cpu import attention, cache, linear, pointwise
 from tailrace_kernels.cpu.compiler import kernel, prange, routine, share
-from tailrace_kernels.cpu.memory import Array, allocate, as_array, at, prefetch
+from tailrace_kernels.cpu.memory import Array, Pointer, allocate, as_array, at, prefetch
 from tailrace_kernels.cpu.operation import MOST_ARGUMENTS, Arguments, Batch, Kind, encode
 from tailrace_kernels.cpu.threads import claim, observe, pause, step_aside
 
-_CLAIMED, _DONE = 0, 16  # Places of two counters, a cache line or two apart.
+_LINES_APART = 16  # Counters between those of two threads, so that they share no cache line.
 _ROWS_A_TASK = 4  # Sharing out fewer rows of a cheap operation costs more than it saves.
 _SPINS = 2000
 _BYTES_A_SPIN = 256
@@ -52,13 +53,13 @@ class Threads:
         # Addresses have no type, so these samples tell the compiler what they point to.
         self._weight = as_array(torch.empty(1, dtype=weight_dtype))
         self._value = as_array(torch.empty(1, dtype=cache_dtypes.values))
-        self._counters = np.zeros(2 * _DONE, np.int64)
-        self._batch = attention.empty_batch()
+        self._done = allocate(1, torch.int64).numpy()  # On a cache line of its own.
+        self._batch = cache.empty_batch()
         self._recording: Recording | None = None
 
     @property
     def tasks_done(self) -> int:
-        return int(self._counters[_DONE])
+        return int(self._done[0])
 
     def output(self, rows: int, width: int) -> Tensor:
         return self._recording.output(rows, width) if self._recording else torch.empty(rows, width)
@@ -77,7 +78,7 @@ class Threads:
         self._batch = batch
 
     def run(self, operations: Array, rows: int) -> None:
-        _run(operations, rows, *self._batch, self._weight, self._value, self._counters, self.count)
+        _run(operations, rows, *self._batch, self._weight, self._value, self._done, self.count)
 
     @contextlib.contextmanager
     def record(self) -> Iterator[Recording]:
@@ -100,13 +101,15 @@ def _run(
     scratch: Array,
     weight: Array,
     value: Array,
-    counters: Array,
+    done: Array,
     threads: int,
 ) -> None:
-    start = counters[_CLAIMED] = counters[_DONE]
+    # Each thread's row counts what has been claimed of its share, for each operation.
+    claims = np.zeros((threads, len(operations) + _LINES_APART), np.int64)
+    start = done[0]
     for thread in prange(threads):
         batch = Batch(positions, table_rows, tables, tiles, scratch)
-        _work(operations, rows, batch, weight, value, counters, start, np.int64(thread), threads)
+        _work(operations, rows, batch, weight, value, claims, at(done, 0), start, np.int64(thread))
 
 
 @routine
@@ -116,29 +119,28 @@ def _work(
     batch: Batch,
     weight: Array,
     value: Array,
-    counters: Array,
-    first: int,
+    claims: Array,
+    done: Pointer,
+    earlier: int,
     thread: Any,
-    threads: int,
 ) -> None:
-    """`first` is the number of an operation's first task, which is also the count before it."""
-    claimed = claim(at(counters, _CLAIMED))
+    """An operation may begin once `done` has counted the `earlier` tasks."""
+    threads, stride = claims.shape
     for index in range(len(operations)):
         kind, arguments = operations[index, 0], operations[index, 1:]
         tasks = _count_tasks(kind, arguments, rows, batch, threads)
-        while claimed < first + tasks:
-            task = claimed - first
-            _wait(counters, first, kind, arguments, rows, task, tasks, weight)
-            if kind == Kind.PRODUCT:
-                linear.multiply(arguments, rows, task, tasks, weight)
-            elif kind == Kind.ATTEND:
-                attention.attend(arguments, batch, task, thread, value)
-            else:
-                for row in share(rows, task, tasks):
-                    _work_on_row(kind, arguments, row, batch, value)
-            claim(at(counters, _DONE))
-            claimed = claim(at(counters, _CLAIMED))
-        first += tasks
+        first = share(tasks, thread, threads).start
+        ahead = linear.first_weights(arguments, rows, first, tasks, weight)
+        _wait(done, earlier, kind == Kind.PRODUCT, ahead, weight.itemsize)
+        for turn in range(threads):
+            owner = (thread + turn) % threads
+            owned, claimed = share(tasks, owner, threads), at(claims, owner * stride + index)
+            while observe(claimed) < len(owned):
+                task = owned.start + claim(claimed)
+                if task < owned.stop:
+                    _work_on_task(kind, arguments, rows, batch, weight, value, task, tasks, thread)
+                    claim(done)
+        earlier += tasks
 
 
 @routine
@@ -146,43 +148,52 @@ def _count_tasks(kind: int, arguments: Arguments, rows: int, batch: Batch, threa
     if kind == Kind.PRODUCT:
         return linear.count_tasks(arguments, rows, threads)
     if kind == Kind.ATTEND:
-        return attention.count_tasks(arguments, batch)
+        return attention.count_tasks(arguments, batch, threads)
     return min((rows + _ROWS_A_TASK - 1) // _ROWS_A_TASK, threads)
 
 
 @routine
-def _wait(
-    counters: Array,
-    needed: int,
-    kind: int,
-    arguments: Arguments,
-    rows: int,
-    task: int,
-    tasks: int,
-    weight: Array,
-) -> None:
+def _wait(done: Pointer, needed: int, has_weights: bool, weights: Pointer, itemsize: int) -> None:
     """Weights do not depend on earlier tasks, so memory need not idle meanwhile."""
-    ahead, spins = linear.first_weights(arguments, rows, task, tasks, weight), 0
-    while observe(at(counters, _DONE)) < needed:
+    spins = 0
+    while observe(done) < needed:
         if spins >= _SPINS:
             step_aside()
-        elif kind == Kind.PRODUCT:
+        elif has_weights:
             for offset in range(0, _BYTES_A_SPIN, 64):
-                prefetch(at(ahead, (spins * _BYTES_A_SPIN + offset) // weight.itemsize))
+                prefetch(at(weights, (spins * _BYTES_A_SPIN + offset) // itemsize))
         else:
             pause()
         spins += 1
 
 
 @routine
-def _work_on_row(kind: int, arguments: Arguments, row: int, batch: Batch, value: Array) -> None:
-    if kind == Kind.ADD_RMS_NORM:
-        pointwise.add_rms_norm(arguments, row)
-    elif kind == Kind.SILU_MUL:
-        pointwise.silu_mul(arguments, row)
-    elif kind == Kind.ROTATE_AND_CACHE:
-        attention.rotate_and_cache(arguments, batch, row, value)
-    elif kind == Kind.NORM_HEADS:
-        pointwise.norm_heads(arguments, row)
+def _work_on_task(
+    kind: int,
+    arguments: Arguments,
+    rows: int,
+    batch: Batch,
+    weight: Array,
+    value: Array,
+    task: int,
+    tasks: int,
+    thread: int,
+) -> None:
+    if kind == Kind.PRODUCT:
+        linear.multiply(arguments, rows, task, tasks, weight)
+    elif kind == Kind.ATTEND:
+        attention.attend(arguments, batch, task, tasks, thread, value)
     else:
-        pointwise.add_bias(arguments, row)
+        for row in share(rows, task, tasks):
+            if kind == Kind.ADD_RMS_NORM:
+                pointwise.add_rms_norm(arguments, row)
+            elif kind == Kind.SILU_MUL:
+                pointwise.silu_mul(arguments, row)
+            elif kind == Kind.ROTATE_AND_CACHE:
+                cache.rotate_and_cache(arguments, batch, row, value)
+            elif kind == Kind.NORM_HEADS:
+                pointwise.norm_heads(arguments, row)
+            elif kind == Kind.ADD_BIAS:
+                pointwise.add_bias(arguments, row)
+            else:
+                linear.look_up(arguments, row, weight)
