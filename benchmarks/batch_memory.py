@@ -36,7 +36,7 @@ class ScriptedEngine:
 
     def send(self, orders: Orders) -> None:
         for submit in orders.submits:
-            update = Update(submit.sequence_id, submit.prompt_token_ids[:8], [], [], 0, "length")
+            update = Update(submit.sequence_id, submit.prompt_token_ids[:8], finish_reason="length")
             frame = Frame([update], Load())
             asyncio.get_running_loop().call_later(random.random() / 20, self._deliver, frame)
 

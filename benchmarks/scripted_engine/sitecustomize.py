@@ -32,7 +32,9 @@ def serve(_, connection):
                 for sequence_id in orders.aborts:
                     remaining.pop(sequence_id, None)
             updates = [
-                Update(id_, [TOKENS[left % len(TOKENS)]], [], [], 0, None if left > 1 else "length")
+                Update(
+                    id_, [TOKENS[left % len(TOKENS)]], finish_reason=None if left > 1 else "length"
+                )
                 for id_, left in remaining.items()
             ]
             remaining = {id_: left - 1 for id_, left in remaining.items() if left > 1}

@@ -66,7 +66,7 @@ class FrontEnd:
         )
 
     def start(self, request: Request) -> Collector:
-        """The caller must see to `abort`, unless it reads the collector to its end."""
+        """The caller must see to `abort`, unless it gets the last output."""
         self._check_open()
         collector = Collector(request, self.tokenizer, self.metrics.chunk_tokens.observe)
         self.dispatcher.add(collector)

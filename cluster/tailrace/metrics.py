@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 
+from tailrace.histogram import Histogram, HistogramFamily
 from tailrace_workers.config import EngineConfig
 from tailrace_workers.messages import Frame, Load
 
-_Kind = TypeVar("_Kind", Counter, Gauge, Histogram)
+_Kind = TypeVar("_Kind", Counter, Gauge)
 
 _FIRST_TOKEN_SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
@@ -49,20 +50,20 @@ class _Families:
         self._model_name = model_name
         self._made: dict[str, Any] = {}
 
-    def series(
-        self,
-        kind: type[_Kind],
-        name: str,
-        meaning: str,
-        buckets: Iterable[float] = (),
-        **labels: object,
-    ) -> _Kind:
+    def series(self, kind: type[_Kind], name: str, meaning: str, **labels: object) -> _Kind:
         labels = {"model_name": self._model_name, **labels}
         if name not in self._made:
-            options: dict[str, Any] = {"buckets": buckets} if buckets else {}
-            self._made[name] = kind(name, meaning, labels, registry=self._registry, **options)
+            self._made[name] = kind(name, meaning, labels, registry=self._registry)
         series: _Kind = self._made[name].labels(**labels)
         return series
+
+    def histogram(
+        self, name: str, meaning: str, edges: Iterable[float], **labels: object
+    ) -> Histogram:
+        if name not in self._made:
+            self._made[name] = HistogramFamily(name, meaning, edges, self._registry)
+        family: HistogramFamily = self._made[name]
+        return family.add({"model_name": self._model_name, **labels})
 
 
 class Metrics:
@@ -72,17 +73,18 @@ class Metrics:
         self._config = config
         self._families = _Families(self.registry, model_name)
         self.engine(0)
-        series = self._families.series
+        series, histogram = self._families.series, self._families.histogram
         self.healthy_groups = series(Gauge, "tailrace_healthy_groups", "Groups that take requests.")
         self.resumed_streams = series(
             Counter, "tailrace_resumed_streams", "Requests that went on after their group left."
         )
-        self.resume_pause = series(
-            *(Histogram, "tailrace_resume_pause_seconds"),
-            *("From a resumed request's last token in one group to its next.", _PAUSE_SECONDS),
+        self.resume_pause = histogram(
+            "tailrace_resume_pause_seconds",
+            "From a resumed request's last token in one group to its next.",
+            _PAUSE_SECONDS,
         )
-        self.chunk_tokens = series(
-            Histogram, "tailrace_chunk_tokens", "Tokens in a streamed chunk.", _CHUNK_TOKENS
+        self.chunk_tokens = histogram(
+            "tailrace_chunk_tokens", "Tokens in a streamed chunk.", _CHUNK_TOKENS
         )
         self.rejections = {
             reason: series(
@@ -109,13 +111,13 @@ class EngineMetrics:
         self._cache_info: Gauge | None = None
 
         def counter(name: str, meaning: str, **labels: str) -> Counter:
-            return families.series(Counter, f"vllm:{name}", meaning, (), engine=slot, **labels)
+            return families.series(Counter, f"vllm:{name}", meaning, engine=slot, **labels)
 
         def gauge(name: str, meaning: str) -> Gauge:
             return families.series(Gauge, f"vllm:{name}", meaning, engine=slot)
 
         def histogram(name: str, meaning: str, buckets: Iterable[float]) -> Histogram:
-            return families.series(Histogram, f"vllm:{name}", meaning, buckets, engine=slot)
+            return families.histogram(f"vllm:{name}", meaning, buckets, engine=slot)
 
         def phase(name: str, meaning: str) -> Histogram:
             return histogram(f"{name}_seconds", meaning, _REQUEST_SECONDS)

@@ -4,8 +4,7 @@ import logging
 import time
 from dataclasses import dataclass
 
-from prometheus_client import Histogram
-
+from tailrace.histogram import Histogram
 from tailrace.intake import Request
 from tailrace.metrics import EngineMetrics
 from tailrace_workers.messages import BACKGROUND

@@ -151,9 +151,20 @@ async def test_tokens_before_the_engines_death_are_delivered(scripted):
         await anext(collector)
 
 
-async def test_a_fault_fails_only_its_own_request(scripted):
+async def test_a_fault_in_reading_leaves_a_request_that_can_be_aborted(scripted):
     front_end, engines = scripted
-    broken, healthy = await start(front_end), await start(front_end)
+    broken = await start(front_end)
+    engines.emit(engines.submits[0], [-1])
+    with pytest.raises(OverflowError):
+        await anext(broken)
+    front_end.abort(broken)
+    assert engines.aborts == [engines.submits[0].sequence_id]
+
+
+async def test_a_fault_in_writing_fails_only_its_own_request(scripted):
+    front_end, engines = scripted
+    # A stop string has each token decoded as it comes.
+    broken, healthy = await start(front_end, stop="x"), await start(front_end)
     engines.emit(engines.submits[0], [-1])
     engines.emit(engines.submits[1], [CAT], "length")
     assert (await anext(healthy)).finished

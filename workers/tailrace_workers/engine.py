@@ -128,9 +128,10 @@ class Engine:
         """Output that came with a submit may already be all of it."""
         if outputs := submit.output_token_ids:
             reason = finish_reason(submit.sampling, outputs, len(outputs))
-            update = self._under_grammar(Update(submit.sequence_id, outputs, [], [], 0, reason))
+            update = self._under_grammar(Update(submit.sequence_id, outputs, finish_reason=reason))
             if update.finish_reason or update.failure:
-                self._updates.append(update._replace(token_ids=[]))
+                update.token_ids = []
+                self._updates.append(update)
                 return
         self._scheduler.add(submit)
 
@@ -148,7 +149,7 @@ class Engine:
             return update
         try:
             if update.token_ids and self._grammars.advance(sequence_id, update.token_ids):
-                update = update._replace(finish_reason="stop")
+                update.finish_reason = "stop"
         except GrammarError as error:
             update = failed(sequence_id, str(error))
         if update.finish_reason or update.failure:

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+import msgspec
+
 BACKGROUND = 2**31
 """The priority of work that only fills idle capacity. Callers' priorities are all below it."""
 
@@ -53,15 +55,18 @@ class TokenScore(NamedTuple):
     top_logprobs: list[float]
 
 
-class Update(NamedTuple):
-    """What one step added to a sequence. `prompt_scores` start at the prompt's second token."""
+class Update(msgspec.Struct, array_like=True, gc=False):
+    """What one step added to a sequence. `prompt_scores` start at the prompt's second token.
+
+    There is one for every token, so it is made of what costs the garbage collector least.
+    """
 
     sequence_id: int
     token_ids: list[int]
-    scores: list[TokenScore]
-    prompt_scores: list[TokenScore]
-    cached_tokens: int
-    finish_reason: Literal["stop", "length"] | None
+    scores: tuple[TokenScore, ...] = ()
+    prompt_scores: tuple[TokenScore, ...] = ()
+    cached_tokens: int = 0
+    finish_reason: Literal["stop", "length"] | None = None
     failure: str | None = None
     """Why the engine gave this sequence up."""
 

@@ -166,8 +166,8 @@ class Scheduler:
         return Update(
             sequence.id,
             tokens,
-            [result.scores[seat]] if tokens and seat in result.scores else [],
-            result.prompt_scores.get(seat, []),
+            (result.scores[seat],) if tokens and seat in result.scores else (),
+            tuple(result.prompt_scores.get(seat, ())),
             sequence.cached_tokens or 0,
             finish_reason(sampling, sequence.token_ids, produced) if samples else None,
         )

@@ -6,7 +6,7 @@ from tailrace_workers.messages import Submit, Update
 
 
 def failed(sequence_id: int, cause: str) -> Update:
-    return Update(sequence_id, [], [], [], 0, None, cause)
+    return Update(sequence_id, [], failure=cause)
 
 
 def objection(submit: Submit, vocab_size: int, max_length: int) -> str | None:

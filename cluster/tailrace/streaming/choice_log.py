@@ -26,6 +26,7 @@ class ChoiceLog:
         params = request.params
         self.token_ids: list[int] = []
         self.pieces: list[str] = []
+        self._decoded = 0
         self.logprobs: list[dict[int, Logprob]] = []
         self.cumulative_logprob = 0.0
         self.finish_reason: str | None = None
@@ -36,11 +37,23 @@ class ChoiceLog:
         self._stop_token_ids = request.sampling.stop_token_ids
         self._decoder = TextDecoder(tokenizer, params.skip_special_tokens, request.kept_tokens)
         self._stops = StopMatcher(params.stop or (), params.include_stop_str_in_output)
+        self._is_plain = not params.stop and params.logprobs is None
+
+    def decode_all(self) -> None:
+        """Bring `pieces` up to date. Only a search for stop strings needs that at every token."""
+        if self._decoded < len(self.token_ids):
+            news, self._decoded = self.token_ids[self._decoded :], len(self.token_ids)
+            self.pieces.append("".join(map(self._decoder.push, news)))
 
     def extend(self, update: Update) -> None:
         """Take the update's tokens, up to the one that completes a stop string."""
+        if self._is_plain and update.finish_reason is None:
+            self.token_ids += update.token_ids
+            return
+        self.decode_all()
         for index, token_id in enumerate(update.token_ids):
             self.token_ids.append(token_id)
+            self._decoded += 1
             if update.scores:
                 self.logprobs.append(logprobs_at(self._tokenizer, token_id, update.scores[index]))
                 self.cumulative_logprob += update.scores[index].logprob
@@ -57,6 +70,7 @@ class ChoiceLog:
 
     def close(self, reason: str) -> None:
         """Release whatever was held back."""
+        self.decode_all()
         self._add_text(self._decoder.flush())
         if self.finish_reason is None:
             self.pieces.append(self._stops.flush())

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Self
+
+import msgspec
 
 from tailrace.intake import Request
 from tailrace.outputs import CompletionOutput, Logprob, RequestOutput
@@ -13,8 +14,7 @@ from tailrace.tokenizer import Tokenizer
 from tailrace_workers.messages import Update
 
 
-@dataclass(frozen=True, slots=True)
-class _Cursor:
+class _Cursor(msgspec.Struct, frozen=True):
     """How much of a log the reader has been given."""
 
     tokens: int = 0
@@ -33,7 +33,11 @@ class Collector:
         self._count_chunk = count_chunk
         self.logs = [ChoiceLog(tokenizer, request) for _ in range(request.params.n)]
         self._tokenizer = tokenizer
-        self._kind = request.params.output_kind
+        # Copies of what every token needs, which would else be a few cache misses away.
+        self._is_delta = request.params.output_kind is RequestOutputKind.DELTA
+        self._is_streamed = request.params.output_kind is not RequestOutputKind.FINAL_ONLY
+        self._stream_n = request.streaming.stream_n
+        self._max_delay_ms = request.streaming.max_delay_ms
         self._cursors = [_Cursor()] * len(self.logs)
         self._open_choices = len(self.logs)
         self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
@@ -71,7 +75,7 @@ class Collector:
     def fail(self, error: Exception) -> None:
         """The reader gets the tokens that still wait in a stream, and then the error."""
         self._error = error
-        if self._kind is not RequestOutputKind.FINAL_ONLY:
+        if self._is_streamed:
             for index, log in enumerate(self.logs):
                 if len(log.token_ids) > self._cursors[index].tokens:
                     self._release(index)
@@ -93,16 +97,16 @@ class Collector:
     def _review(self, index: int) -> None:
         """Decide whether a choice's news is due now, later, or only at the end."""
         log, sent = self.logs[index], self._cursors[index].tokens
-        waiting, streaming = len(log.token_ids) - sent, self.request.streaming
+        waiting = len(log.token_ids) - sent
         self._open_choices -= log.finish_reason is not None
-        if self._kind is RequestOutputKind.FINAL_ONLY:
+        if not self._is_streamed:
             if self.ended:
                 self._due.update(range(len(self.logs)))
                 self._wake()
-        elif log.finish_reason or waiting >= (streaming.stream_n if sent else 1):
+        elif log.finish_reason or waiting >= (self._stream_n if sent else 1):
             self._release(index)
-        elif waiting and streaming.max_delay_ms is not None and index not in self._timers:
-            loop, delay = asyncio.get_running_loop(), streaming.max_delay_ms / 1000
+        elif waiting and self._max_delay_ms is not None and index not in self._timers:
+            loop, delay = asyncio.get_running_loop(), self._max_delay_ms / 1000
             self._timers[index] = loop.call_later(delay, self._release, index)
 
     def _release(self, index: int) -> None:
@@ -119,20 +123,16 @@ class Collector:
             self._waiter.set_result(None)
 
     def _take(self) -> RequestOutput:
-        is_delta, earlier = self._kind is RequestOutputKind.DELTA, {}
+        outputs = []
         for index in sorted(self._due):
-            log, earlier[index] = self.logs[index], self._cursors[index]
-            at_end = log.finish_reason is not None
-            self._cursors[index] = _Cursor(
-                len(log.token_ids), len(log.pieces), log.cumulative_logprob, at_end
-            )
-            self._stop_timer(index)
-            if self._kind is not RequestOutputKind.FINAL_ONLY:
-                self._count_chunk(len(log.token_ids) - earlier[index].tokens)
+            start = self._advance(index)
+            if self._is_delta:
+                outputs.append(self._read(index, start))
         self._due.clear()
-        starts = earlier if is_delta else dict.fromkeys(range(len(self.logs)), _Cursor())
+        if not self._is_delta:
+            outputs = [self._read(index, _Cursor()) for index in range(len(self.logs))]
 
-        request, with_prompt = self.request, self._is_first_output or not is_delta
+        request, with_prompt = self.request, self._is_first_output or not self._is_delta
         with_scores = with_prompt and request.params.prompt_logprobs is not None
         self._is_first_output = False
         return RequestOutput(
@@ -140,10 +140,21 @@ class Collector:
             prompt=request.prompt if with_prompt else None,
             prompt_token_ids=list(request.prompt_token_ids) if with_prompt else None,
             prompt_logprobs=list(self._prompt_logprobs) if with_scores else None,
-            outputs=[self._read(index, start) for index, start in starts.items()],
+            outputs=outputs,
             finished=self._open_choices == 0,
             num_cached_tokens=self.cached_tokens,
         )
+
+    def _advance(self, index: int) -> _Cursor:
+        """Move a choice's cursor to the end of its log, and return where it stood."""
+        log, start = self.logs[index], self._cursors[index]
+        log.decode_all()
+        tokens, at_end = len(log.token_ids), log.finish_reason is not None
+        self._cursors[index] = _Cursor(tokens, len(log.pieces), log.cumulative_logprob, at_end)
+        self._stop_timer(index)
+        if self._is_streamed:
+            self._count_chunk(tokens - start.tokens)
+        return start
 
     def _read(self, index: int, start: _Cursor) -> CompletionOutput:
         log, end = self.logs[index], self._cursors[index]

@@ -16,11 +16,17 @@ class TextDecoder:
         if kept:
             self._skipped -= kept
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._holds_bytes = False
 
     def push(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
-        return self._utf8.decode(self._tokenizer.token_bytes(token_id))
+        spelling = self._tokenizer.token_bytes(token_id)
+        if spelling.isascii() and not self._holds_bytes:
+            return spelling.decode()
+        text = self._utf8.decode(spelling)
+        self._holds_bytes = bool(self._utf8.getstate()[0])
+        return text
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
