@@ -130,8 +130,7 @@ class Engine:
             reason = finish_reason(submit.sampling, outputs, len(outputs))
             update = self._under_grammar(Update(submit.sequence_id, outputs, finish_reason=reason))
             if update.finish_reason or update.failure:
-                update.token_ids = []
-                self._updates.append(update)
+                self._updates.append(update._replace(token_ids=[]))
                 return
         self._scheduler.add(submit)
 
@@ -149,7 +148,7 @@ class Engine:
             return update
         try:
             if update.token_ids and self._grammars.advance(sequence_id, update.token_ids):
-                update.finish_reason = "stop"
+                update = update._replace(finish_reason="stop")
         except GrammarError as error:
             update = failed(sequence_id, str(error))
         if update.finish_reason or update.failure:

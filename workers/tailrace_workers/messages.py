@@ -2,8 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-import msgspec
-
 BACKGROUND = 2**31
 """The priority of work that only fills idle capacity. Callers' priorities are all below it."""
 
@@ -55,10 +53,10 @@ class TokenScore(NamedTuple):
     top_logprobs: list[float]
 
 
-class Update(msgspec.Struct, array_like=True, gc=False):
+class Update(NamedTuple):
     """What one step added to a sequence. `prompt_scores` start at the prompt's second token.
 
-    There is one for every token, so it is made of what costs the garbage collector least.
+    Scores are tuples, since an empty one needs no allocation for each token.
     """
 
     sequence_id: int
