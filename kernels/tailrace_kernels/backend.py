@@ -94,6 +94,18 @@ The input may be overwritten.
 """
 
 
+Narrow = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Drops the same rows from two activations. All that follows has only the remaining rows."""
+
+
+Replay = Callable[[int, Tensor | None], Tensor]
+"""Takes a number of tokens, and the rows that `Narrow` is to keep, or None for all.
+
+It runs on what the recorded inputs then hold, and on the batch that was last given to the cache.
+Its result holds until its next call.
+"""
+
+
 class KVCache(Protocol):
     def attention(self, batch: AttentionBatch) -> Attend:
         """Do the work that all layers of a step share. The result holds until the next call."""
@@ -139,12 +151,8 @@ class Backend(Protocol):
 class Recorder(Protocol):
     """A backend that can run a whole forward pass without returning to Python."""
 
-    def record(self, forward: Callable[[], Tensor]) -> Callable[[int], Tensor]:
-        """`forward` runs the largest step, through the backend's operations alone.
-
-        What is returned runs a step of any number of tokens, on what the same input tensors then
-        hold and the batch that was last given to the cache. Its result holds until its next call.
-        """
+    def record(self, forward: Callable[[Narrow], Tensor]) -> Replay:
+        """`forward` runs the largest step, through the backend's operations alone."""
 
     def progress(self) -> int:
         """A count that grows during a pass. Safe from any thread."""

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tailrace_kernels.backend import Backend, KVCache, Recorder, Scores
+from tailrace_workers.forward import ForwardPass
 from tailrace_workers.graphs import DecodeGraphs
-from tailrace_workers.inputs import InputBuffers, Layout
+from tailrace_workers.inputs import InputBuffers
 from tailrace_workers.messages import TokenScore
 from tailrace_workers.models.llama import Llama
 from tailrace_workers.parallel import Group
@@ -84,23 +85,19 @@ class Runner:
             size = count, model.shape.hidden_size
             return torch.zeros(size, dtype=backend.activation_dtype, device=backend.device)
 
-        self._incoming = rows(0 if group.is_first_stage else limits.token_budget)
-        self._cache = cache
+        incoming = rows(0 if group.is_first_stage else limits.token_budget)
+        self._pass = ForwardPass(model, cache, self._inputs, incoming)
         self._recorder: Recorder | None = None
-        # Not methods of ours: a reference cycle would keep the cache's memory from being freed.
-        self._run = partial(_forward, model, cache, self._inputs, self._incoming)
         hidden = rows(max(graph_sizes, default=0))
-        self._graphs = DecodeGraphs(graph_sizes, partial(_decode, self._run), hidden)
+        self._graphs = DecodeGraphs(graph_sizes, self._pass.decode, hidden)
 
     def progress(self) -> int:
         in_backend = self._recorder.progress() if self._recorder else 0
         return self._model.progress + in_backend
 
     def record_forward(self, recorder: Recorder, most_tokens: int) -> None:
-        """From now on, a step's layers are one call. Only for a rank that is alone."""
-        largest = self._inputs.write_step([], padding=most_tokens)
-        replay = recorder.record(partial(self._run, largest))
-        self._recorder, self._run = recorder, partial(_replay, replay, self._cache, self._inputs)
+        self._recorder = recorder
+        self._pass.record(recorder, most_tokens)
 
     def capture_graph(self, size: int) -> None:
         self._inputs.write_step([], padding=size)
@@ -113,50 +110,57 @@ class Runner:
             for admission in plan.admissions:
                 self._sampler.admit(admission)
                 self._prompt_logprobs[admission.seat] = admission.sampling.prompt_logprobs or 0
-        ends = list(accumulate(chunk.stop - chunk.start for chunk in plan.chunks))
-        hidden = self._forward(plan.chunks, tokens=ends[-1])
-        step, sampled = LaunchedStep(Downloads(self._backend.device)), []
+        chunks, step = plan.chunks, LaunchedStep(Downloads(self._backend.device))
+        ends = list(accumulate(chunk.stop - chunk.start for chunk in chunks))
         if not self._group.is_last_stage:
-            self._group.pass_on(hidden[: ends[-1]])
+            self._group.pass_on(self._forward(chunks, ends[-1], None))
             return step
 
-        for chunk, end in zip(plan.chunks, ends, strict=True):
-            if chunk.scored_start < chunk.scored_stop:
+        rows = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
+        if any(chunk.scored_start < chunk.scored_stop for chunk in chunks):
+            hidden = self._forward(chunks, ends[-1], None)
+            for chunk, end in zip(chunks, ends, strict=True):
                 self._score_prompt(step, chunk, hidden[end - (chunk.stop - chunk.start) : end])
-            if chunk.samples:
-                sampled.append((end - 1, chunk.seat, chunk.stop))
-        if sampled:
-            rows, step.seats, positions = map(list, zip(*sampled, strict=True))
-            if len(rows) < hidden.shape[0]:
-                hidden = hidden.index_select(0, upload(rows, np.int64, self._backend.device))
-            self._sample(step, hidden, positions, masks)
+            hidden = hidden.index_select(0, self._indices(rows))
+        else:
+            # With nothing to sample, one row spares the kernels an empty input.
+            kept = None if len(rows) == ends[-1] else self._indices(rows or [0])
+            hidden = self._forward(chunks, ends[-1], kept)
+        if rows:
+            self._sample(step, hidden, [chunk for chunk in chunks if chunk.samples], masks)
         step.downloads.close()
         return step
 
-    def _forward(self, chunks: list[Chunk], tokens: int) -> Tensor:
+    def _indices(self, values: ArrayLike) -> Tensor:
+        return upload(values, np.int64, self._backend.device)
+
+    def _forward(self, chunks: list[Chunk], tokens: int, kept: Tensor | None) -> Tensor:
         size = self._graphs.fitting(tokens) if tokens == len(chunks) else None
         layout = self._inputs.write_step(chunks, padding=size - tokens if size else 0)
         if not self._group.is_first_stage:
-            self._group.take_over(self._incoming[:tokens])
-        return self._graphs.run(size) if size else self._run(layout)
+            self._group.take_over(self._pass.incoming[:tokens])
+        if not size:
+            return self._pass.run(layout, kept)
+        hidden = self._graphs.run(size)
+        return hidden[:tokens] if kept is None else hidden.index_select(0, kept)
 
     def _sample(
-        self, step: LaunchedStep, hidden: Tensor, positions: list[int], masks: Callable[[], Masks]
+        self, step: LaunchedStep, hidden: Tensor, chunks: list[Chunk], masks: Callable[[], Masks]
     ) -> None:
-        """`hidden` has a row for each of the step's seats. `positions` are the new tokens'."""
-        logits, device = self._model.logits(hidden), self._backend.device
+        """`hidden` has a row for each chunk."""
+        logits, step.seats = self._model.logits(hidden), [chunk.seat for chunk in chunks]
         if self._sampler:
             tokens, step.scored_seats, scores = self._sampler.sample(
-                logits, step.seats, positions, masks()
+                logits, step.seats, [chunk.stop for chunk in chunks], masks()
             )
             step.tokens = step.downloads.add(tokens)
             if scores is not None:
                 step.scores = step.download(scores)
         else:
-            tokens = torch.empty(len(positions), dtype=torch.int64, device=device)
+            tokens = logits.new_empty(len(chunks), dtype=torch.int64)
         if self._keeps_sampled:  # Otherwise the next plan brings them.
             self._group.share_from_leader(tokens)
-            self._inputs.keep_sampled(upload(step.seats, np.int64, device), tokens)
+            self._inputs.keep_sampled(self._indices(step.seats), tokens)
 
     def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
         count = min(self._prompt_logprobs[chunk.seat], self._model.shape.vocab_size)
@@ -165,24 +169,5 @@ class Runner:
             logits = self._model.logits(hidden[start - chunk.start : stop - chunk.start])
             if self._sampler:
                 following = self._inputs.given_tokens(chunk.seat, range(start + 1, stop + 1))
-                ids = upload(following, np.int64, logits.device)
-                scores = self._backend.score(logits, ids, count)
+                scores = self._backend.score(logits, self._indices(following), count)
                 step.prompt_scores.append((chunk.seat, step.download(scores)))
-
-
-def _forward(
-    model: Llama, cache: KVCache, inputs: InputBuffers, incoming: Tensor, layout: Layout
-) -> Tensor:
-    stream = incoming[: layout.tokens] if len(incoming) else model.embed(inputs.token_ids(layout))
-    return model.forward(stream, cache.attention(inputs.batch(layout)))
-
-
-def _replay(
-    replay: Callable[[int], Tensor], cache: KVCache, inputs: InputBuffers, layout: Layout
-) -> Tensor:
-    cache.attention(inputs.batch(layout))
-    return replay(layout.tokens)
-
-
-def _decode(run: Callable[[Layout], Tensor], sequences: int) -> Tensor:
-    return run(Layout(sequences, sequences))

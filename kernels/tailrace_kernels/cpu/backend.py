@@ -7,7 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_kernels.backend import AttentionShape, Draws, Scores, precise_cache_dtypes
+from tailrace_kernels.backend import (
+    AttentionShape,
+    Draws,
+    Narrow,
+    Replay,
+    Scores,
+    precise_cache_dtypes,
+)
 from tailrace_kernels.cpu import sampling
 from tailrace_kernels.cpu.cache import PagedCache
 from tailrace_kernels.cpu.linear import PackedMatrix
@@ -65,14 +72,20 @@ class CpuBackend:
         fields = sampling.score(logits.numpy(), ids.numpy(), count, self._threads.count)
         return Scores(*map(torch.from_numpy, fields))
 
-    def record(self, forward: Callable[[], Tensor]) -> Callable[[int], Tensor]:
+    def record(self, forward: Callable[[Narrow], Tensor]) -> Replay:
         with self._threads.record() as recording:
-            result = forward()
-        program = np.array(recording.operations), recording.storages
+            result = forward(recording.narrow)
+        operations = np.array(recording.operations)
 
-        def replay(tokens: int) -> Tensor:
-            self._threads.run(program[0], tokens)
-            return result[:tokens]
+        def replay(tokens: int, kept: Tensor | None) -> Tensor:
+            if kept is None:
+                self._threads.run(operations, tokens)
+                return result[:tokens]
+            self._threads.run(operations[: recording.wide_operations], tokens)
+            for rows in recording.narrowed:
+                rows[: len(kept)] = rows.index_select(0, kept)
+            self._threads.run(operations[recording.wide_operations :], len(kept))
+            return result[: len(kept)]
 
         return replay
 

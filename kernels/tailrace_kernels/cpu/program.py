@@ -34,6 +34,8 @@ class Recording:
     def __init__(self) -> None:
         self.operations: list[list[int]] = []
         self.storages: list[object] = []
+        self.wide_operations = 0
+        self.narrowed: tuple[Tensor, ...] = ()
         self._unused: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def output(self, rows: int, width: int) -> Tensor:
@@ -43,6 +45,10 @@ class Recording:
         tensor = buffer.view(rows, width)
         weakref.finalize(tensor, unused.append, buffer)
         return tensor
+
+    def narrow(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        self.wide_operations, self.narrowed = len(self.operations), (first, second)
+        return first, second
 
 
 class Threads:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tailrace_kernels.backend import Attend
+from tailrace_kernels.backend import Attend, Narrow
 from tailrace_workers.models.layers import (
     ColumnLinear,
     HeadNorm,
@@ -29,14 +29,14 @@ class Attention:
         self._norm = ResidualNorm(source, f"model.layers.{layer}.input_layernorm")
         self._qkv = ColumnLinear(source, outputs, shape.qkv_bias)
         self._head_norm = HeadNorm(source, prefix) if shape.qk_norm else None
-        self._output = RowLinear(source, f"{prefix}.o_proj", queries, shape.output_bias)
+        self.output = RowLinear(source, f"{prefix}.o_proj", queries, shape.output_bias)
 
     def __call__(self, residual: Tensor, update: Tensor, attend: Attend) -> Tensor:
-        """Takes the previous block's update and returns its own. All are [tokens, hidden]."""
+        """Takes the previous block's update. `output` turns the result into this block's."""
         qkv = self._qkv(self._norm(residual, update))
         if self._head_norm:
             self._head_norm(qkv)
-        return self._output(attend(self._cache_layer, qkv))
+        return attend(self._cache_layer, qkv)
 
 
 class FeedForward:
@@ -86,16 +86,18 @@ class Llama:
         """[tokens] -> [tokens, hidden]"""
         return self._embedding.embed(token_ids)
 
-    def forward(self, stream: Tensor, attend: Attend) -> Tensor:
+    def forward(self, stream: Tensor, attend: Attend, narrow: Narrow) -> Tensor:
         """The residual stream [tokens, hidden] after this stage's layers, normed by the last.
 
         It overwrites `stream`. On one rank it may be recorded, so only the backend may compute.
         """
         residual, update = stream, torch.zeros_like(stream)
         for attention, feed_forward in self._layers:
-            update = attention(residual, update, attend)
+            attended = attention(residual, update, attend)
             self.progress += 1
-            update = feed_forward(residual, update)
+            if attention is self._layers[-1][0]:  # From here on, no token needs another.
+                residual, attended = narrow(residual, attended)
+            update = feed_forward(residual, attention.output(attended))
             self.progress += 1
         return self._norm(residual, update) if self._norm else residual.add_(update)
 
