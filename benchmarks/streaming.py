@@ -22,6 +22,7 @@ from support.servers import serve_run
 from tailrace import AsyncEngineArgs, AsyncLLM, RequestOutputKind, SamplingParams
 
 STREAMS, TOKENS = 256, 400
+IDLE_SECONDS = 15
 BODY = {"prompt": "Once upon a time", "stream": True}
 
 
@@ -40,15 +41,25 @@ def cpu_seconds(server):
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
-async def token_cost(server, http, streams, tokens, rounds=1, **body):
-    before, results = cpu_seconds(server), []
+async def idle_cores(server):
+    """Ray's housekeeping, which goes on whatever the load."""
+    await asyncio.sleep(5)
+    before = cpu_seconds(server)
+    await asyncio.sleep(IDLE_SECONDS)
+    return (cpu_seconds(server) - before) / IDLE_SECONDS
+
+
+async def token_cost(server, http, idle, streams, tokens, rounds=1, **body):
+    before, start, results = cpu_seconds(server), time.perf_counter(), []
     for _ in range(rounds):
         reads = (read(http, max_tokens=tokens, **body) for _ in range(streams))
         results += await asyncio.gather(*reads)
     total, (size, events) = rounds * streams * tokens, map(sum, zip(*results, strict=True))
-    microseconds = (cpu_seconds(server) - before) / total * 1e6
+    housekeeping = idle * (time.perf_counter() - start) / total * 1e6
+    cost = (cpu_seconds(server) - before) / total * 1e6
     return (
-        f"{microseconds:.1f} us and {size / total:.0f} bytes a token, {total / events:.1f} a chunk"
+        f"{cost:.1f} us ({cost - housekeeping:.1f} above idle) "
+        f"and {size / total:.0f} bytes a token, {total / events:.1f} a chunk"
     )
 
 
@@ -94,12 +105,14 @@ async def memory(server, http):
 async def over_http(server):
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(600)
     async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as http:
-        await token_cost(server, http, STREAMS, 10)
-        for stream_n in (1, 8):
-            cost = await token_cost(server, http, STREAMS, TOKENS, stream_n=stream_n)
+        await asyncio.gather(*(read(http, max_tokens=10) for _ in range(STREAMS)))
+        idle = await idle_cores(server)
+        print(f"Idle: {idle:.0%} of a core")
+        for stream_n in (1, 8) * 3:
+            cost = await token_cost(server, http, idle, STREAMS, TOKENS, stream_n=stream_n)
             print(f"HTTP, {STREAMS} streams, stream_n={stream_n}: {cost}")
         for tokens, rounds in ((100, 100), (10_000, 1)):
-            cost = await token_cost(server, http, 16, tokens, rounds)
+            cost = await token_cost(server, http, idle, 16, tokens, rounds)
             print(f"HTTP, {tokens} tokens a stream: {cost}")
         print(f"HTTP, first token: {await first_token_ms(lambda: read(http, max_tokens=1)):.2f} ms")
         print(f"2,000 streams, 200 stalled: {await memory(server, http)}")

@@ -83,7 +83,10 @@ class Matrix(Protocol):
         """[tokens, inputs] -> [tokens, outputs]"""
 
     def lookup(self, ids: Tensor) -> Tensor:
-        """[tokens] -> [tokens, inputs], so that tied embeddings need no second copy."""
+        """[tokens] -> [tokens, inputs], so that tied embeddings need no second copy.
+
+        Ids are not checked, and must be below the number of outputs.
+        """
 
 
 Attend = Callable[[int, Tensor], Tensor]

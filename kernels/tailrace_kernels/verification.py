@@ -62,9 +62,11 @@ class Verifier:
 
     def check_product(self, inputs: int) -> None:
         # Multiples of 1/64 survive any weight type.
-        weight, rows = (self._random(80, inputs) * 2).round() / 64, self._random(7, inputs)
+        weight, rows = (self._random(80, inputs) * 2).round() / 64, self._random(23, inputs)
         ours, expected = self._backend.matrix(weight), self._reference.matrix(weight)
         self._compare(ours.multiply(rows), expected.multiply(rows.float()))
+        ids = torch.arange(len(weight), dtype=torch.int32, device=weight.device)
+        self._compare(ours.lookup(ids), expected.lookup(ids))
 
     def check_norm(self, width: int) -> None:
         residual, update, gain = self._random(3, width), self._random(3, width), self._random(width)

@@ -33,7 +33,7 @@ class Recording:
 
     def __init__(self) -> None:
         self.operations: list[list[int]] = []
-        self.storages: list[object] = []
+        self.storages: list[object] = []  # Keeps the operations' addresses valid.
         self.wide_operations = 0
         self.narrowed: tuple[Tensor, ...] = ()
         self._unused: defaultdict[int, list[Tensor]] = defaultdict(list)
