@@ -1,6 +1,6 @@
 """A Prometheus histogram for values that come with every token.
 
-That of prometheus_client takes two locks and walks its buckets, at five times the cost.
+That of prometheus_client takes two locks and walks its buckets for each value.
 """
 
 from bisect import bisect_left
