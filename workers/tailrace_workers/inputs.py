@@ -26,7 +26,7 @@ class InputBuffers:
         self, limits: Limits, max_length: int, device: torch.device, keeps_sampled: bool
     ) -> None:
         self._device = device
-        self._keeps_sampled = keeps_sampled
+        self.keeps_sampled = keeps_sampled
         self._block_size = limits.block_size
         self._padding_seat = limits.seats
         # The host knows the tokens that a sequence came with. Later ones may stay on the device.
@@ -75,7 +75,7 @@ class InputBuffers:
     def token_ids(self, layout: Layout) -> Tensor:
         """Like `batch`, it works on the device alone, so a CUDA graph can hold it."""
         token_ids = self._step[: layout.tokens]
-        if not self._keeps_sampled:
+        if not self.keeps_sampled:
             return token_ids
         sampled = self._last_sampled.index_select(0, self.batch(layout).table_rows)
         return torch.where(token_ids == ON_DEVICE, sampled, token_ids)

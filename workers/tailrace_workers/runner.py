@@ -75,8 +75,8 @@ class Runner:
         self._model = model
         self._backend = backend
         self._group = group
-        self._keeps_sampled = backend.is_asynchronous and limits.stages == 1
-        self._inputs = InputBuffers(limits, max_length, backend.device, self._keeps_sampled)
+        keeps_sampled = backend.is_asynchronous and limits.stages == 1
+        self._inputs = InputBuffers(limits, max_length, backend.device, keeps_sampled)
         vocab_size = model.shape.vocab_size
         self._sampler = Sampler(backend, limits.seats, vocab_size) if group.is_leader else None
         self._prompt_logprobs = [0] * limits.seats
@@ -158,7 +158,7 @@ class Runner:
                 step.scores = step.download(scores)
         else:
             tokens = logits.new_empty(len(chunks), dtype=torch.int64)
-        if self._keeps_sampled:  # Otherwise the next plan brings them.
+        if self._inputs.keeps_sampled:  # Otherwise the next plan brings them.
             self._group.share_from_leader(tokens)
             self._inputs.keep_sampled(self._indices(step.seats), tokens)
 

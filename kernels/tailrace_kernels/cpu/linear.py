@@ -20,7 +20,7 @@ from tailrace_kernels.cpu.operation import Arguments, Executor, Kind
 from tailrace_kernels.cpu.target import PANEL
 from tailrace_kernels.cpu.tile import Tile, accumulate, store_tile, zero_tile
 
-# With six, twelve sums, two weights, a factor and a mask fill AVX2's sixteen registers.
+# Six rows fill AVX2's sixteen registers: twelve sums, two weights, a factor and a mask.
 _TILE_ROWS = 8 if PANEL == 32 else 6
 _STRIP = 32 // PANEL  # Panels that one row needs at once to hide the latency of a multiply-add.
 _BAND_ROWS = 72  # Rows that stay in the cache while the weights pass by.

@@ -18,11 +18,11 @@ from torch import Tensor
 from tailrace_kernels.backend import CacheDtypes
 from tailrace_kernels.cpu import attention, cache, linear, pointwise
 from tailrace_kernels.cpu.compiler import kernel, prange, routine, share
-from tailrace_kernels.cpu.memory import Array, Pointer, allocate, as_array, at, prefetch
+from tailrace_kernels.cpu.memory import Array, Pointer, allocate, as_array, as_bytes, at, prefetch
 from tailrace_kernels.cpu.operation import MOST_ARGUMENTS, Arguments, Batch, Kind, encode
 from tailrace_kernels.cpu.threads import claim, observe, pause, step_aside
 
-_LINES_APART = 16  # Counters between those of two threads, so that they share no cache line.
+_CLAIMS_GAP = 16  # Counters between those of two threads, so that they share no cache line.
 _ROWS_A_TASK = 4  # Sharing out fewer rows of a cheap operation costs more than it saves.
 _SPINS = 2000
 _BYTES_A_SPIN = 256
@@ -111,7 +111,7 @@ def _run(
     threads: int,
 ) -> None:
     # Each thread's row counts what has been claimed of its share, for each operation.
-    claims = np.zeros((threads, len(operations) + _LINES_APART), np.int64)
+    claims = np.zeros((threads, len(operations) + _CLAIMS_GAP), np.int64)
     start = done[0]
     for thread in prange(threads):
         batch = Batch(positions, table_rows, tables, tiles, scratch)
@@ -137,7 +137,7 @@ def _work(
         tasks = _count_tasks(kind, arguments, rows, batch, threads)
         first = share(tasks, thread, threads).start
         ahead = linear.first_weights(arguments, rows, first, tasks, weight)
-        _wait(done, earlier, kind == Kind.PRODUCT, ahead, weight.itemsize)
+        _wait(done, earlier, kind == Kind.PRODUCT, as_bytes(ahead))
         for turn in range(threads):
             owner = (thread + turn) % threads
             owned, claimed = share(tasks, owner, threads), at(claims, owner * stride + index)
@@ -159,7 +159,7 @@ def _count_tasks(kind: int, arguments: Arguments, rows: int, batch: Batch, threa
 
 
 @routine
-def _wait(done: Pointer, needed: int, has_weights: bool, weights: Pointer, itemsize: int) -> None:
+def _wait(done: Pointer, needed: int, has_weights: bool, weights: Pointer) -> None:
     """Weights do not depend on earlier tasks, so memory need not idle meanwhile."""
     spins = 0
     while observe(done) < needed:
@@ -167,7 +167,7 @@ def _wait(done: Pointer, needed: int, has_weights: bool, weights: Pointer, items
             step_aside()
         elif has_weights:
             for offset in range(0, _BYTES_A_SPIN, 64):
-                prefetch(at(weights, (spins * _BYTES_A_SPIN + offset) // itemsize))
+                prefetch(at(weights, spins * _BYTES_A_SPIN + offset))
         else:
             pause()
         spins += 1
