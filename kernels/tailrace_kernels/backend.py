@@ -9,6 +9,7 @@ from torch import Tensor
 from tailrace_kernels.cache import CacheDtypes, CacheShape, KVCache, Rope
 from tailrace_kernels.experts import Experts, ExpertsShape, ExpertWeights, Routing
 from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue, Linear, LinearShape
+from tailrace_kernels.weight import LinearWeight
 
 
 class SamplingTensors(NamedTuple):
@@ -61,8 +62,8 @@ class Backend(Protocol):
     activation_dtype: torch.dtype
     cache_dtypes: CacheDtypes
 
-    def linear(self, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> Linear:
-        """Copy a weight [rows, inputs], and its bias, from any float type."""
+    def linear(self, weight: LinearWeight, epilogue: Epilogue = NO_EPILOGUE) -> Linear:
+        """Copy a weight [rows, inputs], and its bias. A narrow weight stays narrow."""
 
     def experts(self, weights: ExpertWeights, routing: Routing, activation: Activation) -> Experts:
         """Copy the weights. The router's matrix gets the weights' type, and its vectors float32."""
@@ -75,6 +76,9 @@ class Backend(Protocol):
 
     def add(self, rows: Tensor, update: Tensor) -> None:
         """In place, and rounded as in `add_rms_norm`. Both are [tokens, width]."""
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Each is [tokens, a width of its own], and the result [tokens, the sum of those]."""
 
     def scale(self, rows: Tensor, factor: float) -> None:
         """In place."""
@@ -103,7 +107,7 @@ class TiledBackend(Protocol):
     """A backend that compiles several matmuls, and chooses by a layer's shape and the batch."""
 
     def linear_variants(
-        self, shape: LinearShape, weight: Tensor, epilogue: Epilogue
+        self, shape: LinearShape, weight: LinearWeight, epilogue: Epilogue
     ) -> Sequence[Linear]:
         """Each matmul that a layer of `shape` can run, on a weight that may have fewer rows."""
 

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from tailrace_kernels.linear import Activation
+from tailrace_kernels.weight import LinearWeight, WeightFormat, format_of
 
 
 class Routing(NamedTuple):
@@ -39,8 +40,8 @@ class ExpertWeights(NamedTuple):
     """
 
     router: Tensor
-    gate_up: Tensor
-    down: Tensor
+    gate_up: LinearWeight
+    down: LinearWeight
     router_bias: Tensor | None = None
     choice_bias: Tensor | None = None
     expert_scales: Tensor | None = None
@@ -56,11 +57,14 @@ class ExpertsShape(NamedTuple):
     units: int
     routing: Routing
     activation: Activation
+    gate_up_format: WeightFormat | None = None
+    down_format: WeightFormat | None = None
 
     @classmethod
     def of(cls, weights: ExpertWeights, routing: Routing, activation: Activation) -> "ExpertsShape":
         experts, hidden, units = weights.down.shape
-        return cls(experts, hidden, units, routing, activation)
+        formats = format_of(weights.gate_up), format_of(weights.down)
+        return cls(experts, hidden, units, routing, activation, *formats)
 
 
 class Experts(Protocol):

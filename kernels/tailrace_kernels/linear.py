@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tailrace_kernels.weight import LinearWeight, WeightFormat, format_of
+
 
 class Activation(NamedTuple):
     """How a gate and a value are combined.
@@ -46,11 +48,14 @@ class LinearShape(NamedTuple):
     """A gated layer's weight has twice as many rows."""
     inputs: int
     activation: Activation | None = None
+    format: WeightFormat | None = None
+    """None for floats."""
 
     @classmethod
-    def of(cls, weight: Tensor, epilogue: Epilogue) -> "LinearShape":
+    def of(cls, weight: LinearWeight, epilogue: Epilogue) -> "LinearShape":
         rows, inputs = weight.shape
-        return cls(rows // 2 if epilogue.activation else rows, inputs, epilogue.activation)
+        outputs = rows // 2 if epilogue.activation else rows
+        return cls(outputs, inputs, epilogue.activation, format_of(weight))
 
     @property
     def gated(self) -> bool:
@@ -66,5 +71,5 @@ class Linear(Protocol):
     def lookup(self, ids: Tensor) -> Tensor:
         """[tokens] -> [tokens, inputs], so that tied embeddings need no second copy.
 
-        These are the weight's rows, with no epilogue. Ids are not checked.
+        These are the weight's rows, with no epilogue. It must be in floats. Ids are not checked.
         """

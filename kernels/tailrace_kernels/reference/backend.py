@@ -13,6 +13,7 @@ from tailrace_kernels.reference import pointwise
 from tailrace_kernels.reference.cache import ReferenceCache
 from tailrace_kernels.reference.experts import ReferenceExperts
 from tailrace_kernels.reference.linear import ReferenceLinear
+from tailrace_kernels.weight import LinearWeight
 
 
 class ReferenceBackend:
@@ -31,9 +32,11 @@ class ReferenceBackend:
         self.cache_dtypes = precise_cache_dtypes(weight_dtype, has_experts)
         self._weight_dtype = weight_dtype
 
-    def linear(self, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> ReferenceLinear:
+    def linear(self, weight: LinearWeight, epilogue: Epilogue = NO_EPILOGUE) -> ReferenceLinear:
+        if isinstance(weight, Tensor):
+            weight = weight.to(dtype=self._weight_dtype)
         return ReferenceLinear(
-            weight.to(self.device, self._weight_dtype, copy=True),
+            weight.to(self.device, copy=True),
             epilogue.copied_to(self.device, self.activation_dtype),
         )
 
@@ -52,6 +55,9 @@ class ReferenceBackend:
 
     def add(self, rows: Tensor, update: Tensor) -> None:
         rows += update
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
 
     def scale(self, rows: Tensor, factor: float) -> None:
         rows *= factor

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import Activation, Epilogue, Linear
+from tailrace_kernels.weight import LinearWeight
 
 
 class ReferenceExperts:
@@ -15,7 +16,7 @@ class ReferenceExperts:
         weights: ExpertWeights,
         routing: Routing,
         activation: Activation,
-        linear: Callable[[Tensor, Epilogue], Linear],
+        linear: Callable[[LinearWeight, Epilogue], Linear],
         device: torch.device,
     ) -> None:
         def vector(given: Tensor | None, default: float) -> Tensor:
@@ -30,12 +31,14 @@ class ReferenceExperts:
         self._choice_bias = vector(weights.choice_bias, 0.0)
         self._expert_scales = vector(weights.expert_scales, 1.0)
         self._gate_ups = [
-            linear(weight, Epilogue(bias(weights.gate_up_bias, expert), activation))
-            for expert, weight in enumerate(weights.gate_up)
+            linear(
+                weights.gate_up[expert], Epilogue(bias(weights.gate_up_bias, expert), activation)
+            )
+            for expert in range(len(weights.router))
         ]
         self._downs = [
-            linear(weight, Epilogue(bias(weights.down_bias, expert)))
-            for expert, weight in enumerate(weights.down)
+            linear(weights.down[expert], Epilogue(bias(weights.down_bias, expert)))
+            for expert in range(len(weights.router))
         ]
 
     def __call__(self, rows: Tensor, router_rows: Tensor) -> Tensor:

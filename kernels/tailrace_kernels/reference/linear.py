@@ -5,10 +5,11 @@ from torch.nn import functional
 
 from tailrace_kernels.linear import Epilogue
 from tailrace_kernels.reference.pointwise import gate
+from tailrace_kernels.weight import LinearWeight
 
 
 class ReferenceLinear:
-    def __init__(self, weight: Tensor, epilogue: Epilogue) -> None:
+    def __init__(self, weight: LinearWeight, epilogue: Epilogue) -> None:
         self._weight = weight
         self._epilogue = epilogue
 
@@ -20,4 +21,5 @@ class ReferenceLinear:
         return gate(gates, values, self._epilogue.activation)
 
     def lookup(self, ids: Tensor) -> Tensor:
+        assert isinstance(self._weight, Tensor)
         return self._weight[ids].float()

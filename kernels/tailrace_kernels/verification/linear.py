@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from tailrace_kernels.backend import Backend, TiledBackend
 from tailrace_kernels.linear import Epilogue, Linear, LinearShape
 from tailrace_kernels.verification.verifier import Verifier, assert_close, shortened
+from tailrace_kernels.weight import LinearWeight
 
 
 def check_linear(
@@ -15,7 +15,8 @@ def check_linear(
 ) -> None:
     """Every matmul that such a layer can run, on about `outputs` of its outputs."""
     backend, outputs = verifier.backend, shortened(shape.outputs, outputs)
-    weight = verifier.random_weight(2 * outputs if shape.gated else outputs, shape.inputs)
+    weight_rows = 2 * outputs if shape.gated else outputs
+    weight = verifier.random_matrix(shape.format, weight_rows, shape.inputs)
     rows = verifier.random(tokens, shape.inputs)
     for bias in (None, verifier.random(len(weight))):
         epilogue = Epilogue(bias, shape.activation)
@@ -25,10 +26,11 @@ def check_linear(
             expected = verifier.reference.linear(weight, epilogue)(rows.float())
             for out in outs:
                 verifier.compare(out, expected)
-    ids = torch.arange(len(weight), dtype=torch.int32, device=weight.device)
-    verifier.compare(variants[-1].lookup(ids), weight.float())
+    if shape.format is None:
+        ids = torch.arange(weight_rows, dtype=torch.int32, device=backend.device)
+        verifier.compare(variants[-1].lookup(ids), weight.float())
     if verifier.use_reference and backend.batch_invariant and isinstance(backend, TiledBackend):
-        _check_order_of_sums(verifier, shape, len(weight), tokens)
+        _check_order_of_sums(verifier, shape, weight_rows, tokens)
 
 
 def _check_order_of_sums(
@@ -49,7 +51,7 @@ def _check_order_of_sums(
 
 
 def _variants(
-    backend: Backend, shape: LinearShape, weight: Tensor, epilogue: Epilogue
+    backend: Backend, shape: LinearShape, weight: LinearWeight, epilogue: Epilogue
 ) -> Sequence[Linear]:
     if isinstance(backend, TiledBackend):
         return backend.linear_variants(shape, weight, epilogue)

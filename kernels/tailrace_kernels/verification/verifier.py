@@ -5,8 +5,10 @@ from torch import Tensor
 
 from tailrace_kernels.backend import Backend
 from tailrace_kernels.reference.backend import ReferenceBackend
+from tailrace_kernels.weight import LinearWeight, QuantizedWeight, WeightFormat
 
 _TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4}
+_TYPICAL_CODES = {"int8": 128, "int4": 8, "fp8": 128, "fp4": 4}
 
 
 class Verifier:
@@ -28,6 +30,29 @@ class Verifier:
         inputs = size[-1]
         divisor: int = 2 ** (1 + ((inputs - 1).bit_length() + 1) // 2)
         return (self.random(*size) * 2).round() / divisor
+
+    def random_matrix(self, weight_format: WeightFormat | None, *size: int) -> LinearWeight:
+        """Any codes, with scales that keep sums near 1."""
+        if weight_format is None:
+            return self.random_weight(*size)
+        *rows, inputs = size
+        groups = (*rows, inputs // (weight_format.group_size or inputs))
+        count = 256 if weight_format.encoding in ("int8", "fp8") else 16
+        codes = torch.randint(count, size, generator=self.generator, dtype=torch.uint8)
+        if weight_format.encoding == "fp8":
+            codes[codes & 0x7F == 0x7F] = 0  # These two are NaN.
+        scale = 1 / (_TYPICAL_CODES[weight_format.encoding] * inputs**0.5)
+        scales = 0.5 + torch.rand(groups, generator=self.generator)
+        zeros = row_scales = None
+        if weight_format.has_zeros:
+            zeros = torch.randint(count, groups, generator=self.generator, dtype=torch.uint8)
+        if weight_format.has_row_scales:
+            row_scales = scale * (0.5 + torch.rand(rows, generator=self.generator))
+        else:
+            scales *= scale
+        scales = scales.to(weight_format.scale_dtype)
+        weight = QuantizedWeight(weight_format, codes, scales, zeros, row_scales)
+        return weight.to(self.backend.device)
 
     def compare(self, ours: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> None:
         """Within the rounding of the type `precision`, which by default is the activations'."""
