@@ -13,8 +13,8 @@ from gpu_check.driving import Request, make_engine, make_peer, random_prompt, ru
 from gpu_check.scale import Scale
 from gpu_check.shapes import TINY, llama
 from tailrace_workers.engine.core import Engine
-from tailrace_workers.protocol.config import ModelShape
 from tailrace_workers.protocol.messages import Sampling, SequenceOutput
+from tailrace_workers.protocol.model_shape import ModelShape
 
 Rows = Iterator[tuple[str, Callable[[], str | None]]]
 

@@ -11,7 +11,7 @@ import torch
 from gpu_check.scale import Scale
 from tailrace_workers.engine.core import Engine
 from tailrace_workers.execution import startup
-from tailrace_workers.protocol.config import EngineConfig, ModelShape
+from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.messages import (
     AddChoices,
     Choice,
@@ -19,6 +19,7 @@ from tailrace_workers.protocol.messages import (
     Sampling,
     SequenceOutput,
 )
+from tailrace_workers.protocol.model_shape import ModelShape
 from tailrace_workers.protocol.start_progress import StartProgress
 
 Request = tuple[list[int], Sampling]

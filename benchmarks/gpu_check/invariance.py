@@ -14,7 +14,6 @@ from gpu_check.driving import Request, make_engine, random_prompt
 from gpu_check.scale import Scale
 from gpu_check.shapes import LLAMA_8B, TINY
 from tailrace_workers.engine.core import Engine
-from tailrace_workers.protocol.config import ModelShape
 from tailrace_workers.protocol.messages import (
     AddChoices,
     Choice,
@@ -22,6 +21,7 @@ from tailrace_workers.protocol.messages import (
     Sampling,
     TokenLogprobs,
 )
+from tailrace_workers.protocol.model_shape import ModelShape
 
 _SETTINGS = (
     {},

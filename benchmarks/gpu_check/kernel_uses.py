@@ -15,7 +15,7 @@ from tailrace_workers.execution.cache_layout import cache_shape
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.layers import ModelContext
 from tailrace_workers.models.weights import ShardedAxis
-from tailrace_workers.protocol.config import DecoderLayerSpec, ModelShape
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
 
 _META = torch.device("meta")
 

@@ -19,7 +19,7 @@ from tailrace_kernels.verification.batches import STEPS
 from tailrace_kernels.verification.experts import check_experts
 from tailrace_kernels.verification.model import check_all
 from tailrace_kernels.verification.verifier import Verifier
-from tailrace_workers.protocol.config import ModelShape
+from tailrace_workers.protocol.model_shape import ModelShape
 
 _ODD_ATTENTION = (
     AttentionUse(AttentionShape(7, 1, 80, window=70), 5, rotary_size=20, has_query_scales=True),

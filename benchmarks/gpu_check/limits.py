@@ -11,7 +11,7 @@ from torch.nn import functional
 from gpu_check.driving import Request
 from gpu_check.scale import Scale
 from gpu_check.timing import device_seconds
-from tailrace_workers.protocol.config import ModelShape
+from tailrace_workers.protocol.model_shape import ModelShape
 
 
 class Rates(NamedTuple):

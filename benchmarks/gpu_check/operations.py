@@ -10,7 +10,7 @@ from torch import Tensor
 from tailrace_kernels.backend import Backend, SamplingTensors
 from tailrace_kernels.cache import AttentionBatch, AttentionShape, CacheShape
 from tailrace_workers.models.rope import rope_tables
-from tailrace_workers.protocol.config import RopeSpec
+from tailrace_workers.protocol.model_shape import RopeSpec
 
 Operation = Callable[[], Tensor]
 

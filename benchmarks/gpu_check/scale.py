@@ -9,7 +9,7 @@ import torch
 import triton
 
 from gpu_check.shapes import LLAMA_1B, LLAMA_8B, QWEN3_30B, TINY, TINY_MIXTURE
-from tailrace_workers.protocol.config import ModelShape
+from tailrace_workers.protocol.model_shape import ModelShape
 
 
 class Scale(NamedTuple):

@@ -4,7 +4,7 @@ import sys
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
-from tailrace_workers.protocol.config import (
+from tailrace_workers.protocol.model_shape import (
     ActivationSpec,
     AttentionSpec,
     DecoderLayerSpec,

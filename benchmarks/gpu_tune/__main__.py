@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tailrace_workers.protocol.config import ModelShape
+    from tailrace_workers.protocol.model_shape import ModelShape
 
 _KERNELS = ("matmul", "experts", "attention_decode", "attention_prefill", "sample")
 

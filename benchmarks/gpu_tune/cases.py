@@ -34,7 +34,7 @@ from tailrace_kernels.verification.experts import check_experts
 from tailrace_kernels.verification.linear import check_linear
 from tailrace_kernels.verification.sampling import check_sampling
 from tailrace_kernels.verification.verifier import Verifier
-from tailrace_workers.protocol.config import ModelShape
+from tailrace_workers.protocol.model_shape import ModelShape
 
 _SAMPLING_ROWS = [2**power for power in range(11)]
 _UNCACHED_BYTES = 200 * 2**20  # More than an L2 cache holds.

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from tailrace.config.rope import UnsupportedError
-from tailrace_workers.protocol.config import ExpertsSpec, Quantization
+from tailrace_workers.protocol.model_shape import ExpertsSpec, Quantization
 
 # They matter only to training, to transformers' own code, or to the tokenizer.
 _WITHOUT_EFFECT = frozenset({

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tailrace.config.rope import UnsupportedError, positive_number, read_rope
-from tailrace_workers.protocol.config import (
+from tailrace_workers.protocol.model_shape import (
     ActivationSpec,
     AttentionSpec,
     DecoderLayerSpec,

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tailrace_workers.protocol.config import QueryScaling, RopeScaling, RopeSpec
+from tailrace_workers.protocol.model_shape import QueryScaling, RopeScaling, RopeSpec
 
 _KEYS = frozenset({
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor",

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tailrace_workers.protocol.config import EngineConfig, ModelShape
+from tailrace_workers.protocol.config import EngineConfig
+from tailrace_workers.protocol.model_shape import ModelShape
 
 _ALIGNMENT = 64  # Matmuls are fastest on multiples of this.
 

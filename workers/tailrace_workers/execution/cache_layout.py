@@ -3,13 +3,8 @@
 from tailrace_kernels.cache import AttentionShape, CacheShape, DeltaNetShape, Rope
 from tailrace_workers.distributed.sharding import Shard
 from tailrace_workers.models.rope import rope_tables
-from tailrace_workers.protocol.config import (
-    AttentionSpec,
-    DeltaNetSpec,
-    EngineConfig,
-    LayerSpec,
-    RopeSpec,
-)
+from tailrace_workers.protocol.config import EngineConfig
+from tailrace_workers.protocol.model_shape import AttentionSpec, DeltaNetSpec, LayerSpec, RopeSpec
 from tailrace_workers.scheduling.plan import PoolConfig
 
 

@@ -6,7 +6,7 @@ from tailrace_kernels.linear import SILU, LinearShape
 from tailrace_kernels.verification.attention import AttentionUse
 from tailrace_kernels.verification.delta_net import DeltaNetUse
 from tailrace_kernels.verification.model import KernelUses
-from tailrace_workers.protocol.config import ModelShape
+from tailrace_workers.protocol.model_shape import ModelShape
 
 _SIZE = 16
 

@@ -8,7 +8,7 @@ from tailrace_kernels.linear import SIGMOID
 from tailrace_kernels.verification.attention import AttentionUse
 from tailrace_workers.models.layers import ColumnParallelLinear, ModelContext, RowParallelLinear
 from tailrace_workers.models.weights import ShardedAxis
-from tailrace_workers.protocol.config import AttentionSpec
+from tailrace_workers.protocol.model_shape import AttentionSpec
 
 
 class Attention:

@@ -8,7 +8,7 @@ from tailrace_workers.models.delta_net import DeltaNet
 from tailrace_workers.models.feed_forward import load_feed_forward
 from tailrace_workers.models.layers import ModelContext, RMSNorm
 from tailrace_workers.models.per_layer_embeddings import LayerInputGate
-from tailrace_workers.protocol.config import AttentionSpec
+from tailrace_workers.protocol.model_shape import AttentionSpec
 
 
 class DecoderLayer:

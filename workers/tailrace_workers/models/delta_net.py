@@ -7,7 +7,7 @@ from tailrace_kernels.cache import CacheStep, DeltaNetShape, DeltaNetWeights
 from tailrace_kernels.verification.delta_net import DeltaNetUse
 from tailrace_workers.models.layers import ColumnParallelLinear, ModelContext, RowParallelLinear
 from tailrace_workers.models.weights import ShardedAxis
-from tailrace_workers.protocol.config import DeltaNetSpec
+from tailrace_workers.protocol.model_shape import DeltaNetSpec
 
 
 class DeltaNet:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tailrace_kernels.experts import Experts, ExpertsShape, ExpertWeights, Routing
 from tailrace_workers.models.layers import ModelContext, activation_of
-from tailrace_workers.protocol.config import ExpertsSpec
+from tailrace_workers.protocol.model_shape import ExpertsSpec
 
 
 def load_experts(context: ModelContext, spec: ExpertsSpec, layer: str) -> Experts:

@@ -13,7 +13,12 @@ from tailrace_workers.models.layers import (
     RowParallelLinear,
     activation_of,
 )
-from tailrace_workers.protocol.config import BranchNorms, DecoderLayerSpec, ExpertsSpec, MlpSpec
+from tailrace_workers.protocol.model_shape import (
+    BranchNorms,
+    DecoderLayerSpec,
+    ExpertsSpec,
+    MlpSpec,
+)
 
 
 class FeedForward(Protocol):

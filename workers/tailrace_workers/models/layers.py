@@ -12,7 +12,7 @@ from tailrace_kernels.linear import Activation, Epilogue, Linear, LinearShape
 from tailrace_kernels.verification.model import KernelUses
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.models.weights import ShardedAxis, Weights
-from tailrace_workers.protocol.config import ActivationSpec, ModelShape, Projection
+from tailrace_workers.protocol.model_shape import ActivationSpec, ModelShape, Projection
 
 
 class ModelContext(NamedTuple):

@@ -10,7 +10,7 @@ from tailrace_workers.models.layers import (
     activation_of,
 )
 from tailrace_workers.models.weights import ShardedAxis
-from tailrace_workers.protocol.config import PerLayerEmbeddings
+from tailrace_workers.protocol.model_shape import PerLayerEmbeddings
 
 
 class LayerEmbedding:

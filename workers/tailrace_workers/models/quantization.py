@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tailrace_workers.models.weights import SafetensorsWeights, ShardedAxis
-from tailrace_workers.protocol.config import Quantization, StartupError
+from tailrace_workers.protocol.config import StartupError
+from tailrace_workers.protocol.model_shape import Quantization
 
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _MXFP4_GROUP = 32

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tailrace_kernels.cache import Rope
-from tailrace_workers.protocol.config import RopeScaling, RopeSpec
+from tailrace_workers.protocol.model_shape import RopeScaling, RopeSpec
 
 
 def rope_tables(spec: RopeSpec, length: int) -> Rope:

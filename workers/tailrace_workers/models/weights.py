@@ -18,7 +18,8 @@ from tailrace_workers.models.pinned_upload import upload_in_pieces
 from tailrace_workers.progress_bar import LoggedProgressBar
 from tailrace_workers.protocol import checkpoint_files
 from tailrace_workers.protocol.checkpoint_files import WEIGHTS_FILE, WEIGHTS_INDEX
-from tailrace_workers.protocol.config import ModelShape, StartupError
+from tailrace_workers.protocol.config import StartupError
+from tailrace_workers.protocol.model_shape import ModelShape
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tailrace_workers.protocol.config import AttentionSpec, LayerSpec, ModelShape
+from tailrace_workers.protocol.model_shape import AttentionSpec, LayerSpec, ModelShape
 
 # A CPU is as efficient on a short chunk as on a full one. A GPU needs many queries to fill it.
 _MAX_WORK_PER_TOKEN = {"cpu": 1.5, "cuda": math.inf}

@@ -13,7 +13,7 @@ from tailrace.config import config_checks
 from tailrace.config.family import Family, ModelConfig
 from tailrace.config.rope import UnsupportedError
 from tailrace.errors import StartupError
-from tailrace_workers.protocol.config import AttentionSpec, ModelShape
+from tailrace_workers.protocol.model_shape import AttentionSpec, ModelShape
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family

@@ -1,7 +1,7 @@
 """Gemma 3: four norms a layer, and windows with a RoPE of their own in most layers."""
 
 from tailrace.config.family import Family, ModelConfig, Wrapper
-from tailrace_workers.protocol.config import DecoderLayerSpec, LayerNorms, MlpSpec, ModelShape
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, LayerNorms, MlpSpec, ModelShape
 
 NORMS = LayerNorms(
     after_attention="post_attention_layernorm",

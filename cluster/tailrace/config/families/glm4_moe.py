@@ -1,7 +1,7 @@
 """GLM-4.5 and its successors: some dense layers, and then routed experts beside a shared one."""
 
 from tailrace.config.family import Family, ModelConfig
-from tailrace_workers.protocol.config import DecoderLayerSpec, ModelShape
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
 
 
 def read(config: ModelConfig) -> ModelShape:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tailrace.config.family import Family, ModelConfig
-from tailrace_workers.protocol.config import ActivationSpec, DecoderLayerSpec, ModelShape
+from tailrace_workers.protocol.model_shape import ActivationSpec, DecoderLayerSpec, ModelShape
 
 
 def read(config: ModelConfig) -> ModelShape:

@@ -1,7 +1,7 @@
 """Granite, dense and with experts: Llama with four multipliers."""
 
 from tailrace.config.family import Family, ModelConfig
-from tailrace_workers.protocol.config import DecoderLayerSpec, ExpertsSpec, MlpSpec, ModelShape
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ExpertsSpec, MlpSpec, ModelShape
 
 _RENAMES = (
     (".block_sparse_moe.", ".mlp."),

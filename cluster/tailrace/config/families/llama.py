@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the many models that took their architecture."""
 
 from tailrace.config.family import Family, ModelConfig
-from tailrace_workers.protocol.config import DecoderLayerSpec, ModelShape
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
 
 
 def read(config: ModelConfig) -> ModelShape:

@@ -1,7 +1,7 @@
 """Mistral, and Ministral 3, whose growing query scale is among its RoPE parameters."""
 
 from tailrace.config.family import Family, ModelConfig, Wrapper
-from tailrace_workers.protocol.config import DecoderLayerSpec, ModelShape
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
 
 
 def read(config: ModelConfig) -> ModelShape:

@@ -1,7 +1,7 @@
 """Mixtral: Mistral with experts in every layer."""
 
 from tailrace.config.family import Family, ModelConfig
-from tailrace_workers.protocol.config import DecoderLayerSpec, ModelShape
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
 
 _RENAMES = (
     (".block_sparse_moe.", ".mlp."),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tailrace.config.family import Family, ModelConfig
-from tailrace_workers.protocol.config import DecoderLayerSpec, ModelShape, Projection
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape, Projection
 
 
 def read(config: ModelConfig) -> ModelShape:

@@ -1,7 +1,7 @@
 """Qwen2 and 2.5."""
 
 from tailrace.config.family import Family, ModelConfig
-from tailrace_workers.protocol.config import DecoderLayerSpec, ModelShape
+from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
 
 
 def read(config: ModelConfig) -> ModelShape:

@@ -1,7 +1,7 @@
 """Qwen3, dense and with experts."""
 
 from tailrace.config.family import Family, ModelConfig
-from tailrace_workers.protocol.config import (
+from tailrace_workers.protocol.model_shape import (
     AttentionSpec,
     DecoderLayerSpec,
     ExpertsSpec,
