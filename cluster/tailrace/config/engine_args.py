@@ -64,6 +64,10 @@ class AsyncEngineArgs(BaseModel):
     """`auto` takes CUDA where there is a GPU."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type in which weights are held. `auto` keeps the checkpoint's."""
+    quantization: Name | None = None
+    """`fp8`, `int8` or `int4` narrows 16-bit weights as they load. Quantised ones need nothing."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`fp8` halves the KV cache on a GPU."""
     kernel_backend: Literal["auto", "cpu", "triton", "reference"] = "auto"
     """`auto` takes `cpu` on a CPU and `triton` on a GPU."""
     load_format: Literal["auto", "dummy"] = "auto"
@@ -169,6 +173,11 @@ class AsyncEngineArgs(BaseModel):
             return dtype
         name = str(dtype).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
+
+    @field_validator("kv_cache_dtype", mode="before")
+    @classmethod
+    def _accept_the_full_name_of_fp8(cls, dtype: object) -> object:
+        return "fp8" if dtype == "fp8_e4m3" else dtype
 
     @model_validator(mode="after")
     def _check_backend(self) -> Self:
