@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 """Raise it with any change to a message: in a redeploy, a new router may meet an old leader."""
 
 SEQUENCE_IDS_PER_CONNECTION = 2**40
@@ -55,6 +55,19 @@ class Sampling(NamedTuple):
     """In llguidance's form."""
 
 
+class Adapter(NamedTuple):
+    """All that a rank needs to load an adapter. Every request that uses one carries this."""
+
+    source: str
+    """An absolute folder, or a repository of the Hub."""
+    revision: str | None
+    """The repository's commit."""
+    digest: str
+    """Of its weights and scales, in hex. Adapters with one digest are one adapter."""
+    rank: int
+    """The largest of its modules'."""
+
+
 class AddRequest(NamedTuple):
     """One choice of an `AddChoices`, as the parts of an engine take it."""
 
@@ -64,6 +77,7 @@ class AddRequest(NamedTuple):
     sampling: Sampling
     priority: int = 0
     cache_salt: str | None = None
+    adapter: Adapter | None = None
 
 
 class Choice(NamedTuple):
@@ -84,6 +98,8 @@ class AddChoices(NamedTuple):
     """Lower goes first."""
     cache_salt: str | None = None
     """Only sequences with the same salt share cached blocks."""
+    adapter: Adapter | None = None
+    """Likewise for its digest. The engine loads it on first use."""
 
     def split(self) -> Iterator[AddRequest]:
         """All get the same `prompt_token_ids` object, so the scheduler hashes it once."""
@@ -96,6 +112,7 @@ class AddChoices(NamedTuple):
                 sampling=sampling._replace(choice=choice.choice_index),
                 priority=self.priority,
                 cache_salt=self.cache_salt,
+                adapter=self.adapter,
             )
             sampling = sampling._replace(prompt_logprobs=None)
 
