@@ -10,11 +10,10 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.middleware.cors import CORSMiddleware
 
-from tailrace.api import bodies, errors
+from tailrace.api import bodies, endpoints, errors
 from tailrace.api.bodies import json_response, openapi_body
 from tailrace.api.middleware import KeyGuard, RequestIds
-from tailrace.api.openai import endpoints, tokens
-from tailrace.api.openai.replies import GenerationResponse
+from tailrace.api.openai import tokens
 from tailrace.api.openai.schemas import (
     ChatBody,
     CompletionBody,
@@ -22,6 +21,7 @@ from tailrace.api.openai.schemas import (
     TokenizeBody,
     validate_body,
 )
+from tailrace.api.replies import GenerationResponse
 from tailrace.api.streaming import cancel_on_disconnect
 from tailrace.frontend.core import FrontEnd
 
@@ -58,12 +58,12 @@ def create_app(
             allow_origins=allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id", "Retry-After"],
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
         )
     app.add_middleware(RequestIds, echo=not host_echoes_request_id)
 
-    async def on_error(_: Request, error: Exception) -> Response:
-        return errors.error_response(error)
+    async def on_error(request: Request, error: Exception) -> Response:
+        return errors.error_response(error, request.scope)
 
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, on_error)

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or in Anthropic's on its routes."""
 
 import json
 from typing import Any
@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.types import Scope
 
 from tailrace.errors import (
     ContextLengthError,
@@ -15,6 +16,8 @@ from tailrace.errors import (
     InvalidRequestError,
     OverloadedError,
 )
+
+ANTHROPIC_URL = "/v1/messages"
 
 EXPECTED = (
     InvalidRequestError,
@@ -44,6 +47,16 @@ class ErrorBody(BaseModel):
 
 OPENAPI_RESPONSES: dict[int | str, dict[str, Any]] = {
     status: {"description": "An error.", "model": ErrorBody} for status in ("4XX", "5XX")
+}
+
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
 }
 
 
@@ -83,8 +96,25 @@ def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
     return status, ErrorBody(error=detail).model_dump()
 
 
-def error_response(error: Exception) -> Response:
+def describe_for_anthropic(error: BaseException, request_id: str) -> tuple[int, dict[str, Any]]:
     status, body = describe(error)
+    message = body["error"]["message"]
+    if isinstance(error, ContextLengthError):  # Agents compact a conversation on these words.
+        message = f"prompt is too long: {message}"
+    detail = {"type": _ANTHROPIC_TYPES.get(status, "invalid_request_error"), "message": message}
+    return status, {"type": "error", "error": detail, "request_id": request_id}
+
+
+def is_for_anthropic(scope: Scope) -> bool:
+    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return f"{path}/".startswith(f"{ANTHROPIC_URL}/")
+
+
+def error_response(error: Exception, scope: Scope) -> Response:
+    if is_for_anthropic(scope):
+        status, body = describe_for_anthropic(error, scope["request_id"])
+    else:
+        status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, OverloadedError):
         headers = {"Retry-After": str(error.retry_after_seconds)}

@@ -8,7 +8,7 @@ import uuid
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tailrace.api.errors import error_response
+from tailrace.api.errors import error_response, is_for_anthropic
 
 _PUBLIC_PATHS = ("/health", "/metrics")
 _ID_HEADER = b"x-request-id"
@@ -31,13 +31,16 @@ class RequestIds:
         given = header(scope, _ID_HEADER)
         request_id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex.encode()
         scope["request_id"] = request_id.decode()
+        added = [(_ID_HEADER, request_id)] if self._echo else []
+        if is_for_anthropic(scope):
+            added.append((b"request-id", request_id))
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (_ID_HEADER, request_id)]
+                message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
-        return await self._app(scope, receive, send_with_id if self._echo else send)
+        return await self._app(scope, receive, send_with_id if added else send)
 
 
 class KeyGuard:
@@ -51,16 +54,20 @@ class KeyGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or self._is_authorized(scope):
             return await self._app(scope, receive, send)
-        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-        response = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
-        return await response(scope, receive, send)
+        ways = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
+        message = f"the API key is missing or wrong; send it as {ways}"
+        error = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        return await error_response(error, scope)(scope, receive, send)
 
     def _is_authorized(self, scope: Scope) -> bool:
         if is_public(scope):
             return True
         scheme, _, key = header(scope, b"authorization").partition(b" ")
-        is_right = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
-        return is_right and scheme.lower() == b"bearer"
+        is_bearer_right = self._is_right(key) and scheme.lower() == b"bearer"
+        return is_bearer_right or self._is_right(header(scope, b"x-api-key"))
+
+    def _is_right(self, key: bytes) -> bool:
+        return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
 
 
 def is_public(scope: Scope) -> bool:

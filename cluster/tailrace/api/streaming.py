@@ -11,6 +11,7 @@ from starlette.types import Receive, Send
 Result = TypeVar("Result")
 
 KEEP_ALIVE_SECONDS = 5
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 
 _MESSAGE_BYTES = 2**18
 """A server copies each message several times, so a long body goes in many, a turn apart."""
@@ -34,11 +35,19 @@ async def send_json(content: bytearray, send: Send) -> None:
         await send({"type": "http.response.body", "body": body, "more_body": end < len(content)})
 
 
+def add_named_event(events: bytearray, event: dict[str, Any]) -> None:
+    """Its name is its `type`."""
+    events += b"event: %b\ndata: " % event["type"].encode()
+    _encode_into(event, events, -1)
+    events += b"\n\n"
+
+
 class EventStream:
     """A response of server-sent events. Entering starts it, and it is kept alive until exit."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, keep_alive: bytes) -> None:
         self._send = send
+        self._keep_alive_event = keep_alive
         self._is_idle = True
         self._unsent = bytearray()
         """The rest of a long event, which nothing else may break into."""
@@ -52,25 +61,29 @@ class EventStream:
         self._keep_alive_task.cancel()
 
     def send(self, header: dict[str, Any], parts: list[dict[str, Any]]) -> Awaitable[None]:
-        """An event for each part. Not a coroutine itself, which would cost an allocation."""
-        self._is_idle = False
+        """An event without a name for each part."""
         events = bytearray()
         for part in parts:
             events += b"data: "
             _encode_into(header | part, events, -1)
             events += b"\n\n"
+        return self.write(events)
+
+    def write(self, events: bytearray) -> Awaitable[None]:
+        """Not a coroutine itself, which would cost an allocation."""
+        self._is_idle = False
         if len(events) <= _MESSAGE_BYTES:
             return self._send(_message(events))
         self._unsent = events
         return self._send_unsent()
 
-    async def end(self, event: dict[str, Any] | None, last_line: bytes) -> None:
-        """If a `send` was cancelled, the rest of its events go first."""
+    async def end(self, last_events: bytes) -> None:
+        """If a `write` was cancelled, the rest of its events go first."""
         self._keep_alive_task.cancel()
-        await self._send_unsent()
-        if event:
-            await self.send(event, [{}])
-        await self._send({"type": "http.response.body", "body": last_line})
+        self._unsent += last_events
+        if len(self._unsent) > _MESSAGE_BYTES:
+            await self._send_unsent()
+        await self._send(_message(self._unsent) | {"more_body": False})
 
     async def _send_unsent(self) -> None:
         while self._unsent:
@@ -86,7 +99,7 @@ class EventStream:
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._is_idle and not self._unsent:
-                await self._send(_message(bytearray(b": keep-alive\n\n")))
+                await self._send(_message(bytearray(self._keep_alive_event)))
             self._is_idle = True
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from tailrace.api.access import record_responses
 from tailrace.api.app import create_app
-from tailrace.api.responses import record_responses
 from tailrace.batch.jobs.service import BatchService
 from tailrace.config.server_args import ServerArgs
 from tailrace.frontend.core import FrontEnd

@@ -46,6 +46,9 @@ def test_only_the_key_opens_a_route_and_no_log_has_it(guarded, caplog):
     for header, status in given.items():
         reply = guarded.http.get("/later", headers={"Authorization": header})
         assert (reply.status_code, KEY in reply.text) == (status, False)
+    for key, status in ((KEY, 200), (f"{KEY}x", 401), ("", 401)):
+        headers = {"x-api-key": key, "Authorization": "Bearer another"}
+        assert guarded.http.get("/later", headers=headers).status_code == status
     assert KEY not in caplog.text
 
 

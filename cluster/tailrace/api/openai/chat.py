@@ -2,8 +2,9 @@
 
 import time
 
+from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import logprobs, reply_size
-from tailrace.api.openai.generation import Generation, Json, RequestBuilder
+from tailrace.api.openai.choices import ChoicesReply
 from tailrace.api.openai.schemas import ChatBody
 from tailrace.api.pacing import Pacer
 from tailrace.inputs.request import Request
@@ -30,7 +31,7 @@ async def prepare(
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     header = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
     formatter = _ChatFormatter(header, body, request, builder.tokenizer)
-    return Generation(body=body, requests=requests, formatter=formatter)
+    return Generation(requests, ChoicesReply(body, formatter))
 
 
 class _ChatFormatter:

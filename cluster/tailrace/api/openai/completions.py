@@ -5,8 +5,9 @@ import time
 from typing import Any, NamedTuple
 
 from tailrace import validation
+from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import reply_size
-from tailrace.api.openai.generation import Generation, Json, RequestBuilder
+from tailrace.api.openai.choices import ChoicesReply
 from tailrace.api.openai.logprobs import Columns, CompletionLogprobs, for_prompt
 from tailrace.api.openai.schemas import MAX_CHOICES_PER_REQUEST, PROMPT_KINDS, CompletionBody
 from tailrace.api.pacing import Pacer
@@ -47,7 +48,7 @@ async def prepare(
     requests = await reply_size.fit(requests, _prompt_entries(body, params), builder.tokenizer)
     header = {"id": reply_id, "object": "text_completion", "created": int(time.time())}
     formatter = _CompletionFormatter(header | {"model": model}, body, params, builder.tokenizer)
-    return Generation(body=body, requests=requests, formatter=formatter)
+    return Generation(requests, ChoicesReply(body, formatter))
 
 
 def _prompts(body: CompletionBody, n: int) -> list[Prompt]:

@@ -1,7 +1,7 @@
 """`/tokenize` and `/detokenize`"""
 
 from tailrace import validation
-from tailrace.api.openai.generation import Json
+from tailrace.api.generation import Json
 from tailrace.api.openai.schemas import DetokenizeBody, TokenizeBody
 from tailrace.errors import InvalidRequestError
 from tailrace.frontend.core import FrontEnd

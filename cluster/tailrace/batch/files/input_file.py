@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 from tailrace import validation
 from tailrace.api.bodies import MAX_BODY_DEPTH
-from tailrace.api.openai.endpoints import URLS
+from tailrace.api.endpoints import URLS
 from tailrace.batch.disk import Incremental
 from tailrace.batch.errors import InputError
 from tailrace.batch.files.lines import MAX_LINE_LENGTH, read_lines

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from tailrace import validation
 from tailrace.api import bodies
 from tailrace.api.bodies import json_response
-from tailrace.api.openai.endpoints import CHAT_URL, URLS
+from tailrace.api.endpoints import CHAT_URL, URLS
 from tailrace.batch.jobs import uploads
 from tailrace.batch.jobs.objects import FILE_PREFIX, JOB_PREFIX, File, Job, new_id, now
 from tailrace.batch.jobs.owner import StoreOwner

@@ -6,10 +6,8 @@ import logging
 import uuid
 from typing import Any
 
-from tailrace.api import errors
-from tailrace.api.openai import endpoints
-from tailrace.api.openai.generation import started
-from tailrace.api.openai.replies import whole_reply
+from tailrace.api import endpoints, errors
+from tailrace.api.generation import started
 from tailrace.batch.files.rows import ApiResponse
 from tailrace.errors import EngineDeadError
 from tailrace.frontend.core import FrontEnd
@@ -53,14 +51,14 @@ class LocalClient:
                 self._front_end.check_health()
                 call = await endpoints.prepare(self._front_end, url, body, request_id)
             async with started(self._front_end, call, self._priority) as collectors:
-                reply = await whole_reply(call, collectors)
+                reply = await call.reply.whole(collectors)
         except EngineDeadError:
             raise
         except Exception as error:
             if not isinstance(error, errors.EXPECTED):
                 logger.exception("Batch request %r failed.", request_id)
             return error_response(error, request_id)
-        if any(choice["finish_reason"] == "abort" for choice in reply["choices"]):
+        if any(log.finish_reason == "abort" for one in collectors for log in one.logs):
             raise EngineDeadError("the engine was shut down")
         return ApiResponse(200, reply, request_id)
 

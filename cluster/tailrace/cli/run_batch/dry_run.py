@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 
-from tailrace.api.openai import endpoints
+from tailrace.api import endpoints
 from tailrace.api.openai.schemas import ChatBody, CompletionBody, validate_body
 from tailrace.batch.files.input_file import InputFile, InputRequest
 from tailrace.batch.files.rows import ApiResponse, error_of

@@ -3,18 +3,17 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple, Protocol
 
-from tailrace.api.openai.schemas import GenerationBody
 from tailrace.api.pacing import Pacer
+from tailrace.api.streaming import EventStream
 from tailrace.config.checkpoint import Checkpoint
 from tailrace.frontend.core import FrontEnd
 from tailrace.inputs.chat import Chat
 from tailrace.inputs.processor import Prompt
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
-from tailrace.outputs import RequestOutput
 from tailrace.params import SamplingParams, StreamingParams
 from tailrace.streaming.collector import Collector
 
@@ -23,19 +22,21 @@ Json = dict[str, Any]
 _ABORTS_PER_TURN = 32
 
 
-class Formatter(Protocol):
-    """What differs between completions and chat."""
+class Reply(Protocol):
+    """Renders a generation's outputs in one API's form. Either `whole` or `stream` is called."""
 
-    header: Json
-    """The fields that every reply and chunk repeats."""
+    is_streamed: bool
+    keep_alive: bytes
+    """What a silent stream gets."""
 
-    async def parts(
-        self, prompt_index: int, output: RequestOutput, collector: Collector
-    ) -> list[Json]:
-        """The rest of each chunk for an output, or of the reply. Each part has `choices`.
+    async def whole(self, collectors: list[Collector]) -> Json:
+        """It may hold `msgspec.Raw`, so only msgspec can write it."""
 
-        The last parts are those of `output.outputs`, one each. Logprobs are read from `collector`.
-        """
+    async def stream(self, collectors: list[Collector], stream: EventStream) -> None:
+        """Sends all but the last events."""
+
+    def last_events(self, error: BaseException | None) -> bytes:
+        """What ends a stream, after `stream` has returned or raised `error`."""
 
 
 class RequestBuilder(Protocol):
@@ -59,9 +60,8 @@ class RequestBuilder(Protocol):
 class Generation(NamedTuple):
     """A validated body, with an engine request for each of its prompts."""
 
-    body: GenerationBody
     requests: list[Request]
-    formatter: Formatter
+    reply: Reply
 
 
 @contextlib.asynccontextmanager
@@ -81,34 +81,6 @@ async def started(
         yield collectors
     finally:
         _abort(front_end, collectors)
-
-
-async def interleave(
-    collectors: list[Collector],
-) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-    """Outputs as they come, each with its collector's index."""
-    if len(collectors) == 1:  # The usual case, which needs no queue.
-        async for output in collectors[0]:
-            yield 0, output
-        return
-    due: asyncio.Queue[int] = asyncio.Queue()
-
-    def watch(index: int) -> None:
-        collectors[index].when_due().add_done_callback(lambda _: due.put_nowait(index))
-
-    for index in range(len(collectors)):
-        watch(index)
-    unfinished = len(collectors)
-    pacer = Pacer()
-    while unfinished:
-        index = await due.get()
-        output = await anext(collectors[index])
-        yield index, output
-        if output.finished:
-            unfinished -= 1
-        else:
-            watch(index)
-        await pacer.pause_if_due()
 
 
 def _abort(front_end: FrontEnd, collectors: list[Collector]) -> None:

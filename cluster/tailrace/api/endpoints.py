@@ -4,8 +4,8 @@ import reprlib
 
 from tailrace import validation
 from tailrace.api import errors
+from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import chat, completions
-from tailrace.api.openai.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai.schemas import ChatBody, CompletionBody, validate_body
 from tailrace.config.checkpoint import Checkpoint
 from tailrace.errors import InvalidRequestError

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from fastapi.responses import Response, StreamingResponse
 from prometheus_client import CollectorRegistry
 
-from tailrace.api.responses import record_responses
+from tailrace.api.access import record_responses
 
 
 async def test_responses_are_counted_once_under_their_routes_template_and_logged(caplog):
