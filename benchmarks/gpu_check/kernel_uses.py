@@ -14,7 +14,7 @@ from tailrace_workers.distributed.sharding import shard_of
 from tailrace_workers.execution.cache_layout import cache_shape
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.layers import ModelContext
-from tailrace_workers.models.weights import ShardedAxis
+from tailrace_workers.models.weights import ShardedAxis, read_floats
 from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
 
 _META = torch.device("meta")
@@ -27,6 +27,9 @@ class _MetaWeights:
     def read(self, name: str, *axes: int | ShardedAxis) -> Tensor:
         sizes = [len(ShardedAxis.of(axis).own) for axis in axes]
         return torch.ones(sizes) if len(sizes) == 1 else torch.empty(sizes, device=_META)
+
+    def read_matrix(self, name: str, *axes: int | ShardedAxis, transposed: bool = False) -> Tensor:
+        return read_floats(self, name, axes, transposed)
 
 
 def kernel_uses(shape: ModelShape, tensor_parallel_size: int = 1) -> KernelUses:

@@ -29,6 +29,8 @@ class KernelUses:
     linears: list[LinearShape] = field(default_factory=list)
     gates: list[tuple[int, Activation]] = field(default_factory=list)
     """The width and activation of each `Backend.gate`."""
+    concatenations: list[tuple[int, ...]] = field(default_factory=list)
+    """The parts' widths in each `Backend.concatenate`."""
     norm_widths: list[int] = field(default_factory=list)
     """Of rows that are normed, added or scaled, other than `hidden_size`."""
     experts: list[ExpertsShape] = field(default_factory=list)
@@ -60,6 +62,8 @@ def _row_checks(verifier: Verifier, uses: KernelUses) -> Iterator[_Check]:
         yield "the mixture of experts", partial(check_experts, verifier, experts)
     for width, activation in dict.fromkeys(uses.gates):
         yield "gate", partial(pointwise.check_gate, verifier, width, activation)
+    for widths in dict.fromkeys(uses.concatenations):
+        yield "concatenate", partial(pointwise.check_concatenate, verifier, widths)
     for width in dict.fromkeys([uses.hidden_size, *uses.norm_widths]):
         yield "the RMS norm", partial(pointwise.check_norms, verifier, width)
         check = partial(pointwise.check_elementwise, verifier, width, uses.scales, uses.soft_caps)

@@ -40,6 +40,10 @@ def check_gate(verifier: Verifier, width: int, activation: Activation) -> None:
         )
 
 
+def check_concatenate(verifier: Verifier, widths: tuple[int, ...]) -> None:
+    _check(verifier, list(widths), lambda backend, *parts: backend.concatenate(parts))
+
+
 def _check(verifier: Verifier, widths: list[int], operation: Callable[..., Tensor | None]) -> None:
     """`operation` takes a backend and an input of each width. Its writes to those count too."""
     inputs = [verifier.random(_ROWS, width) for width in widths]

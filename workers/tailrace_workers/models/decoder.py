@@ -76,8 +76,13 @@ class Decoder:
         if parallel.is_last_stage:
             # Some fine-tunes claim tied embeddings, yet ship a head that was trained apart.
             is_tied = shape.tied_embeddings and not weights.has(_LM_HEAD)
-            head = weights.read(_EMBEDDING if is_tied else _LM_HEAD, vocabulary, shape.hidden_size)
-            is_shared = parallel.is_first_stage and (is_tied or torch.equal(head, embedding))
+            axes = vocabulary, shape.hidden_size
+            head = (
+                weights.read(_EMBEDDING, *axes) if is_tied else weights.read_matrix(_LM_HEAD, *axes)
+            )
+            is_shared = parallel.is_first_stage and (
+                is_tied or (isinstance(head, Tensor) and torch.equal(head, embedding))
+            )
             self._lm_head = self._embedding if is_shared else VocabParallelEmbedding(context, head)
 
     def embed(self, token_ids: Tensor) -> StageInputs:

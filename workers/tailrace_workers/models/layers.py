@@ -1,6 +1,7 @@
 """Linear layers, embeddings and norms. Each reads, and computes with, only its rank's shard."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from tailrace_kernels.backend import Backend
 from tailrace_kernels.cache import CacheShape
 from tailrace_kernels.linear import Activation, Epilogue, Linear, LinearShape
 from tailrace_kernels.verification.model import KernelUses
+from tailrace_kernels.weight import LinearWeight, concatenate_rows, format_of
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.models.weights import ShardedAxis, Weights
 from tailrace_workers.protocol.model_shape import ActivationSpec, ModelShape, Projection
@@ -26,7 +28,7 @@ class ModelContext(NamedTuple):
     uses: KernelUses
     """Each layer notes here what it asks of the backend."""
 
-    def linear(self, weight: Tensor, epilogue: Epilogue) -> Linear:
+    def linear(self, weight: LinearWeight, epilogue: Epilogue) -> Linear:
         self.uses.linears.append(LinearShape.of(weight, epilogue))
         return self.backend.linear(weight, epilogue)
 
@@ -50,26 +52,29 @@ def activation_of(spec: ActivationSpec) -> Activation:
     return Activation(spec.kind, spec.alpha, spec.limit)
 
 
-def _read_rows(
-    weights: Weights, name: str, projection: Projection, rows: ShardedAxis, *columns: int
-) -> Tensor:
-    """This rank's `rows` of a projection's weight or bias."""
+def _fused_rows(projection: Projection, rows: ShardedAxis) -> tuple[ShardedAxis, list[slice]]:
+    """The rows of a stored tensor that hold this rank's of a projection, and where they do."""
     if not projection.parts:
-        return weights.read(name, rows, *columns)
+        return rows, [slice(None)]
     offset, period = sum(projection.parts[: projection.part]), sum(projection.parts)
     if projection.repeats == 1:
-        return weights.read(name, rows.placed(offset, period), *columns)
+        return rows.placed(offset, period), [slice(None)]
     size = projection.parts[projection.part]
     repeats, own = rows.in_groups(size)
-    stored = weights.read(name, repeats.scaled(period), *columns)
-    return stored.view(-1, period, *columns)[:, offset : offset + size].flatten(0, 1)[own]
+    runs = []
+    for repeat in range(len(repeats.own)):
+        first, skipped = repeat * period + offset, repeat * size
+        start, stop = max(own.start - skipped, 0), min(own.stop - skipped, size)
+        runs.append(slice(first + start, first + stop))
+    return repeats.scaled(period), runs
 
 
 class ColumnParallelLinear:
-    """Several projections as one matmul, of which each rank computes some outputs.
+    """Several projections, of which each rank computes some outputs.
 
     [tokens, hidden] -> [tokens, this rank's outputs of each projection]
     With an `activation`, there are two: the gates and the values.
+    Neighbours of one format are one matmul, so usually all are.
     """
 
     def __init__(
@@ -80,18 +85,40 @@ class ColumnParallelLinear:
         has_bias: bool = False,
         activation: Activation | None = None,
     ) -> None:
-        def read(kind: str, *columns: int) -> Tensor:
-            parts = [
-                _read_rows(context.weights, f"{module}.{each.name}.{kind}", each, rows, *columns)
-                for each, rows in projections
-            ]
-            return torch.cat(parts)
+        parts: list[tuple[LinearWeight, Tensor | None]] = []
+        for projection, rows in projections:
+            name = f"{module}.{projection.name}"
+            stored, runs = _fused_rows(projection, rows)
+            weight = context.weights.read_matrix(
+                f"{name}.weight", stored, context.shape.hidden_size
+            )
+            bias = context.weights.read(f"{name}.bias", stored) if has_bias else None
+            parts += [(weight[run], None if bias is None else bias[run]) for run in runs]
+        matmuls = [list(run) for _, run in groupby(parts, key=lambda part: format_of(part[0]))]
 
-        epilogue = Epilogue(read("bias") if has_bias else None, activation)
-        self._linear = context.linear(read("weight", context.shape.hidden_size), epilogue)
+        self._backend = context.backend
+        self._activation = activation if len(matmuls) > 1 else None
+        """One that no matmul's epilogue applies."""
+        self._linears = []
+        for matmul in matmuls:
+            biases = [bias for _, bias in matmul if bias is not None]
+            epilogue = Epilogue(
+                torch.cat(biases) if biases else None, None if self._activation else activation
+            )
+            weight = concatenate_rows([weight for weight, _ in matmul])
+            self._linears.append(context.linear(weight, epilogue))
+        if self._activation:
+            context.uses.gates.append((len(projections[0][1].own), self._activation))
+        elif len(matmuls) > 1:
+            widths = tuple(sum(len(weight) for weight, _ in matmul) for matmul in matmuls)
+            context.uses.concatenations.append(widths)
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
-        return self._linear(hidden_states)
+        outputs = [linear(hidden_states) for linear in self._linears]
+        if self._activation:
+            gates, values = outputs
+            return self._backend.gate(gates, values, self._activation)
+        return outputs[0] if len(outputs) == 1 else self._backend.concatenate(outputs)
 
 
 class RowParallelLinear:
@@ -106,7 +133,7 @@ class RowParallelLinear:
         read, hidden_size = context.weights.read, context.shape.hidden_size
         self._backend = context.backend
         self._parallel = context.parallel
-        weight = read(f"{name}.weight", hidden_size, inputs)
+        weight = context.weights.read_matrix(f"{name}.weight", hidden_size, inputs)
         bias = context.as_activation(read(f"{name}.bias", hidden_size)) if has_bias else None
         is_sharded = len(inputs.own) < inputs.size
         self._linear = context.linear(weight, Epilogue(None if is_sharded else bias))
@@ -123,9 +150,12 @@ class RowParallelLinear:
 
 
 class VocabParallelEmbedding:
-    """An embedding, an LM head or both, of which each rank has some tokens."""
+    """An embedding, an LM head or both, of which each rank has some tokens.
 
-    def __init__(self, context: ModelContext, weight: Tensor) -> None:
+    Only a head may be narrow.
+    """
+
+    def __init__(self, context: ModelContext, weight: LinearWeight) -> None:
         self._linear = context.linear(weight, Epilogue())
         self._parallel = context.parallel
         self._is_sharded = len(weight) < context.shape.vocab_size

@@ -21,7 +21,9 @@ class LayerEmbedding:
         own = ShardedAxis(len(shape.layers), range(index, index + 1)).scaled(spec.size)
         vocabulary = ShardedAxis(spec.vocab_size, context.parallel.shard.vocabulary)
         table = read("model.embed_tokens_per_layer.weight", vocabulary, own)
-        projection = read("model.per_layer_model_projection.weight", own, shape.hidden_size)
+        projection = context.weights.read_matrix(
+            "model.per_layer_model_projection.weight", own, shape.hidden_size
+        )
         norm_weight = context.norm_weight("model.per_layer_projection_norm", spec.size)
         self._backend = context.backend
         self._table = VocabParallelEmbedding(context, table)
@@ -46,7 +48,7 @@ class LayerInputGate:
     """Turns a layer's input into an update of the residual. Every rank has all of it."""
 
     def __init__(self, context: ModelContext, spec: PerLayerEmbeddings, layer: str) -> None:
-        read, hidden_size = context.weights.read, context.shape.hidden_size
+        read, hidden_size = context.weights.read_matrix, context.shape.hidden_size
         gate = read(f"{layer}.per_layer_input_gate.weight", spec.size, hidden_size)
         projection = read(f"{layer}.per_layer_projection.weight", hidden_size, spec.size)
         self._backend = context.backend

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace_workers.models.weights import SafetensorsWeights, ShardedAxis
+from tailrace_workers.models.weights import SafetensorsWeights, ShardedAxis, read_floats
 from tailrace_workers.protocol.config import StartupError
 from tailrace_workers.protocol.model_shape import Quantization
 
@@ -31,6 +31,9 @@ class WidenedWeights:
         if self._is_fp8(name):
             return self._read_fp8([name], *map(ShardedAxis.of, axes))[0]
         return self._stored.read(name, *axes)
+
+    def read_matrix(self, name: str, *axes: int | ShardedAxis, transposed: bool = False) -> Tensor:
+        return read_floats(self, name, axes, transposed)
 
     def read_stacked(self, names: Sequence[str], *axes: int | ShardedAxis) -> Tensor:
         if all(map(self._is_fp8, names)):

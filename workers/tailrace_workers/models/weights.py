@@ -14,15 +14,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tailrace_kernels.weight import LinearWeight
 from tailrace_workers.models.pinned_upload import upload_in_pieces
 from tailrace_workers.progress_bar import LoggedProgressBar
 from tailrace_workers.protocol import checkpoint_files
 from tailrace_workers.protocol.checkpoint_files import WEIGHTS_FILE, WEIGHTS_INDEX
 from tailrace_workers.protocol.config import StartupError
-from tailrace_workers.protocol.model_shape import ModelShape
+from tailrace_workers.protocol.model_shape import ModelShape, engine_name
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _QUANTIZED_TYPES = ("F8_E4M3", "U8")
 
@@ -67,10 +67,27 @@ class Weights(Protocol):
 
     def has(self, name: str) -> bool: ...
 
-    def read(self, name: str, *axes: int | ShardedAxis) -> Tensor: ...
+    def read(self, name: str, *axes: int | ShardedAxis) -> Tensor:
+        """In floats."""
 
-    def read_stacked(self, names: Sequence[str], *axes: int | ShardedAxis) -> Tensor:
-        """Tensors of one shape, along a new first axis."""
+    def read_matrix(
+        self, name: str, *axes: int | ShardedAxis, transposed: bool = False
+    ) -> LinearWeight:
+        """A matmul's weight [..., rows, inputs], which may be narrow.
+
+        `transposed` says that in floats it is stored as [..., inputs, rows].
+        """
+
+    def read_stacked(self, names: Sequence[str], *axes: int | ShardedAxis) -> LinearWeight:
+        """Matrices of one shape and format, along a new first axis."""
+
+
+def read_floats(
+    weights: Weights, name: str, axes: Sequence[int | ShardedAxis], transposed: bool
+) -> Tensor:
+    """`read_matrix` for a weight that is not narrow."""
+    *stack, rows, inputs = axes
+    return weights.read(name, *stack, inputs, rows).mT if transposed else weights.read(name, *axes)
 
 
 def is_in_stage(shape: ModelShape, layers: range, name: str) -> bool:
@@ -83,14 +100,6 @@ def is_in_stage(shape: ModelShape, layers: range, name: str) -> bool:
     if name.startswith(("model.embed_tokens_per_layer.", "model.per_layer_")):
         return is_first
     return is_last and name.startswith(("model.norm.", "lm_head."))
-
-
-def _engine_name(stored: str, renames: Sequence[tuple[str, str]]) -> str:
-    """Multimodal checkpoints nest the text model, in several ways."""
-    name = _TEXT_MODEL.sub("model.", stored).replace("model.lm_head.", "lm_head.")
-    for old, new in renames:
-        name = name.replace(old, new)
-    return name
 
 
 class _StoredTensor(NamedTuple):
@@ -142,6 +151,9 @@ class SafetensorsWeights:
     def read(self, name: str, *axes: int | ShardedAxis) -> Tensor:
         self._require_floats([name])
         return self._uploaded(self._slice_all([name], axes)[0])
+
+    def read_matrix(self, name: str, *axes: int | ShardedAxis, transposed: bool = False) -> Tensor:
+        return read_floats(self, name, axes, transposed)
 
     def read_stacked(self, names: Sequence[str], *axes: int | ShardedAxis) -> Tensor:
         self._require_floats(names)
@@ -207,7 +219,7 @@ class SafetensorsWeights:
                 raise ValueError("its weight_map must name files")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise StartupError(f"{index} is not a valid index: {error!r}") from error
-        return {_engine_name(name, self._renames): shard for name, shard in shards.items()}
+        return {engine_name(name, self._renames): shard for name, shard in shards.items()}
 
     def _add_shards(self, shards: Iterable[str]) -> None:
         shards = sorted(shards)
@@ -217,7 +229,7 @@ class SafetensorsWeights:
                 raise StartupError(f"{self._model} lacks {shard}, which its index lists")
             with _opened(path) as file:
                 for stored in file.keys():  # noqa: SIM118 (it is no dict)
-                    name, header = _engine_name(stored, self._renames), file.get_slice(stored)
+                    name, header = engine_name(stored, self._renames), file.get_slice(stored)
                     kind, shape = header.get_dtype(), tuple(header.get_shape())
                     self._tensors[name] = _StoredTensor(path, stored, kind, shape)
                     dtype = torch.bfloat16 if kind in _QUANTIZED_TYPES else _FLOAT_TYPES.get(kind)
@@ -257,6 +269,9 @@ class DummyWeights:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         weight = torch.empty(shape, dtype=self.dtype, device=self._device)
         return weight.uniform_(-0.03, 0.03, generator=generator)[slices].contiguous()
+
+    def read_matrix(self, name: str, *axes: int | ShardedAxis, transposed: bool = False) -> Tensor:
+        return read_floats(self, name, axes, transposed)
 
     def read_stacked(self, names: Sequence[str], *axes: int | ShardedAxis) -> Tensor:
         return torch.stack([self.read(name, *axes) for name in names])

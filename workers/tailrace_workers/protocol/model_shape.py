@@ -1,7 +1,11 @@
 """What a family says of a checkpoint: the specs of its layers, from which the model is built."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
 @dataclass(frozen=True)
@@ -271,3 +275,11 @@ class ModelShape:
             for between in range(layer.kv_source + 1, index + 1)
         }
         return [index for index in range(len(self.layers)) if index not in tied_to_previous]
+
+
+def engine_name(stored: str, renames: Sequence[tuple[str, str]]) -> str:
+    """A tensor's name here. Multimodal checkpoints nest the text model in several ways."""
+    name = _TEXT_MODEL.sub("model.", stored).replace("model.lm_head.", "lm_head.")
+    for old, new in renames:
+        name = name.replace(old, new)
+    return name
