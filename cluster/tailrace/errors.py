@@ -8,6 +8,7 @@ __all__ = [
     "InvalidRequestError",
     "OverloadedError",
     "StartupError",
+    "UnknownModelError",
 ]
 
 
@@ -21,6 +22,10 @@ class InvalidRequestError(ValueError):
 
 class ContextLengthError(InvalidRequestError):
     """The request needs more tokens than the model or the KV cache can hold."""
+
+
+class UnknownModelError(InvalidRequestError):
+    """The name is neither the served model's nor an adapter's."""
 
 
 class OverloadedError(RuntimeError):

@@ -1,7 +1,6 @@
 """The routes."""
 
 import logging
-import time
 from collections.abc import Callable, Coroutine, Sequence
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from tailrace.api import bodies, endpoints, errors
 from tailrace.api.bodies import json_response, openapi_body
 from tailrace.api.middleware import KeyGuard, RequestIds
+from tailrace.api.model_routes import add_adapter_routes, add_model_routes
 from tailrace.api.openai import tokens
 from tailrace.api.openai.schemas import (
     ChatBody,
@@ -38,6 +38,7 @@ def create_app(
     api_key: str | None = None,
     allowed_origins: Sequence[str] = (),
     enable_log_requests: bool = False,
+    allow_runtime_lora_updating: bool = False,
     host_echoes_request_id: bool = False,
 ) -> FastAPI:
     """The API key, CORS and the shape of errors also hold for routes that are added later.
@@ -45,8 +46,6 @@ def create_app(
     Ray Serve puts `X-Request-Id` in every reply itself, so it needs `host_echoes_request_id`.
     """
     app = FastAPI(title="Tailrace", version=version("tailrace"), responses=errors.OPENAPI_RESPONSES)
-    names = front_end.checkpoint.served_names
-    created = int(time.time())
     threads = app.state.input_threads = front_end.processor.threads
 
     # The last one added runs first. A browser's preflight carries no key.
@@ -67,13 +66,6 @@ def create_app(
 
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, on_error)
-
-    def model_card(name: str) -> dict[str, Any]:
-        card = {"id": name, "object": "model", "created": created, "owned_by": "tailrace"}
-        return card | {
-            "root": front_end.checkpoint.engine.model,
-            "max_model_len": front_end.max_model_len,
-        }
 
     async def prepare(request: Request, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         """Tokenising and grammar trials are refused under overload, and end with a hang-up."""
@@ -110,27 +102,23 @@ def create_app(
     async def tokenize(request: Request) -> Response:
         """`tokens`, their `count`, `token_strs` and `max_model_len`."""
         body = validate_body(await bodies.read(request), TokenizeBody)
-        endpoints.served_name(front_end.checkpoint, body.model)
+        front_end.models.find(body.model)
         return json_response(await prepare(request, lambda: tokens.tokenize(front_end, body)))
 
     @app.post("/detokenize", openapi_extra=openapi_body(DetokenizeBody, tokens=[100, 200]))
     async def detokenize(request: Request) -> Response:
         """The text, as `prompt`."""
         body = validate_body(await bodies.read(request), DetokenizeBody)
-        endpoints.served_name(front_end.checkpoint, body.model)
+        front_end.models.find(body.model)
         return json_response(await prepare(request, lambda: tokens.detokenize(front_end, body)))
 
     @app.get("/version")
     async def show_version() -> dict[str, str]:
         return {"version": app.version}
 
-    @app.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [model_card(name) for name in names]}
-
-    @app.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> dict[str, Any]:
-        return model_card(endpoints.served_name(front_end.checkpoint, model))
+    add_model_routes(app, front_end)
+    if allow_runtime_lora_updating:
+        add_adapter_routes(app, front_end)
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)

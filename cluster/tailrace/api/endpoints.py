@@ -1,14 +1,14 @@
 """Turns the body of a chat or a completion into engine requests, for routes and batches alike."""
 
-import reprlib
-
 from tailrace import validation
 from tailrace.api import errors
 from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import chat, completions
 from tailrace.api.openai.schemas import ChatBody, CompletionBody, validate_body
 from tailrace.config.checkpoint import Checkpoint
+from tailrace.config.lora_modules import NamedAdapter
 from tailrace.errors import InvalidRequestError
+from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
 from tailrace.inputs.processor import InputProcessor, Prompt
 from tailrace.inputs.request import Request
@@ -20,14 +20,6 @@ COMPLETIONS_URL = "/v1/completions"
 URLS = (CHAT_URL, COMPLETIONS_URL)
 
 
-def served_name(checkpoint: Checkpoint, model: str | None) -> str:
-    names = checkpoint.served_names
-    if model and model not in names:
-        message = f"the model {reprlib.repr(model)} does not exist; this server has {names}"
-        raise errors.UnknownModelError(message, "model")
-    return model or names[0]
-
-
 async def prepare(builder: RequestBuilder, url: str, fields: object, request_id: str) -> Generation:
     if url not in URLS:
         raise validation.invalid_value("url", " or ".join(URLS), url)
@@ -36,7 +28,7 @@ async def prepare(builder: RequestBuilder, url: str, fields: object, request_id:
         if url == CHAT_URL
         else validate_body(fields, CompletionBody)
     )
-    model = served_name(builder.checkpoint, body.model)
+    model = builder.models.find(body.model)
     try:
         if isinstance(body, ChatBody):
             return await chat.prepare(builder, body, model, request_id)
@@ -55,6 +47,7 @@ class DryRun:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self.checkpoint = checkpoint
         self.tokenizer = tokenizer
+        self.models = ServedModels(checkpoint)
         self._processor = InputProcessor(checkpoint, tokenizer)
 
     async def check(self, url: str, fields: object) -> tuple[int, Json]:
@@ -77,6 +70,7 @@ class DryRun:
         *,
         shorten_output: bool,
         priority: int,
+        adapter: NamedAdapter | None,
     ) -> Request:
         return await self._processor.prepare(
             request_id,

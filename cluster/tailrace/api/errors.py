@@ -15,6 +15,7 @@ from tailrace.errors import (
     EngineDeadError,
     InvalidRequestError,
     OverloadedError,
+    UnknownModelError,
 )
 
 ANTHROPIC_URL = "/v1/messages"
@@ -28,10 +29,6 @@ EXPECTED = (
     ClientDisconnect,
 )
 """The errors whose messages are meant for callers. Any other is a fault of ours, to be logged."""
-
-
-class UnknownModelError(InvalidRequestError):
-    pass
 
 
 class ErrorDetail(BaseModel):

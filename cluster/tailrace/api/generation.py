@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Protocol
 from tailrace.api.pacing import Pacer
 from tailrace.api.streaming import EventStream
 from tailrace.config.checkpoint import Checkpoint
+from tailrace.config.lora_modules import NamedAdapter
 from tailrace.frontend.core import FrontEnd
+from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
 from tailrace.inputs.processor import Prompt
 from tailrace.inputs.request import Request
@@ -44,6 +46,7 @@ class RequestBuilder(Protocol):
 
     checkpoint: Checkpoint
     tokenizer: Tokenizer
+    models: ServedModels
 
     async def prepare(
         self,
@@ -54,6 +57,7 @@ class RequestBuilder(Protocol):
         *,
         shorten_output: bool,
         priority: int,
+        adapter: NamedAdapter | None,
     ) -> Request: ...
 
 

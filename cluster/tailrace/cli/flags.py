@@ -24,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser, args_class: type[AsyncEngineArgs]
             style = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is Literal:
             style["metavar"] = "|".join(get_args(field.annotation))
-        elif name in ("served_model_name", "allowed_origins"):
+        elif name in ("served_model_name", "allowed_origins", "lora_modules"):
             style["nargs"] = "+"
         default = "" if field.default in (None, []) else f" Default: {field.default}."
         group = engine if name in AsyncEngineArgs.model_fields else server

@@ -7,10 +7,16 @@ from typing import Any
 
 from tailrace.config import families
 from tailrace.config.engine_args import AsyncEngineArgs
+from tailrace.config.lora_modules import LoRAModule, NamedAdapter
 from tailrace.errors import InvalidRequestError, StartupError
 from tailrace.params import SamplingParams
+from tailrace_workers.protocol.adapters import (
+    AdapterError,
+    TransientAdapterError,
+    describe_adapter,
+)
 from tailrace_workers.protocol.checkpoint_files import fetch, fetch_optional
-from tailrace_workers.protocol.config import EngineConfig
+from tailrace_workers.protocol.config import EngineConfig, TransientStartupError
 
 SAMPLING_DEFAULTS = {
     "temperature": 1.0,
@@ -32,6 +38,7 @@ class Checkpoint:
     served_names: list[str]
     engine: EngineConfig
     defaults: SamplingParams
+    adapters: tuple[NamedAdapter, ...] = ()
 
 
 def resolve(args: AsyncEngineArgs) -> Checkpoint:
@@ -58,15 +65,38 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
         "revision": revision,
         "max_model_len": args.max_model_len or max_length,
         "max_num_seqs": args.max_num_seqs if "max_num_seqs" in args.model_fields_set else None,
+        "max_loras": args.max_loras if args.enable_lora else 0,
     }
     engine = EngineConfig(**settings)
     _check_parallel_sizes(engine)
     names = args.served_model_name or args.model
+    served_names = [names] if isinstance(names, str) else names
     return Checkpoint(
-        served_names=[names] if isinstance(names, str) else names,
+        served_names=served_names,
         engine=engine,
         defaults=_defaults(args.model, generation),
+        adapters=tuple(_pin_at_start(each, engine, served_names) for each in args.lora_modules),
     )
+
+
+def pin_adapter(module: LoRAModule, engine: EngineConfig, served_names: list[str]) -> NamedAdapter:
+    """Fetches and checks an adapter's files, which blocks. Raises AdapterError."""
+    pinned = describe_adapter(
+        module.path, engine.shape, engine.max_lora_rank, engine.model, module.revision
+    )
+    parent = module.base_model_name if module.base_model_name in served_names else served_names[0]
+    return NamedAdapter(module.name, module.path, parent, pinned)
+
+
+def _pin_at_start(module: LoRAModule, engine: EngineConfig, names: list[str]) -> NamedAdapter:
+    if module.name in names:
+        raise StartupError(f"lora_modules: {module.name!r} is also a name of the base model")
+    try:
+        return pin_adapter(module, engine, names)
+    except TransientAdapterError as error:
+        raise TransientStartupError(str(error)) from None
+    except AdapterError as error:
+        raise StartupError(str(error)) from None
 
 
 def _check_parallel_sizes(config: EngineConfig) -> None:

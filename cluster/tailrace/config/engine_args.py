@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PositiveInt,
@@ -18,6 +19,8 @@ from pydantic import (
     model_validator,
 )
 
+from tailrace.config import lora_modules
+from tailrace.config.lora_modules import LoRAModule
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -45,6 +48,7 @@ Seconds = Annotated[
     Field(ge=0, allow_inf_nan=False),
     AfterValidator(lambda seconds: min(seconds, _NEVER_SECONDS)),
 ]
+_LoRAModules = Annotated[list[LoRAModule], BeforeValidator(lora_modules.parse)]
 
 
 class AsyncEngineArgs(BaseModel):
@@ -96,6 +100,14 @@ class AsyncEngineArgs(BaseModel):
     """Ranks that share each layer."""
     pipeline_parallel_size: PositiveInt = 1
     """Stages that the layers are divided among."""
+    enable_lora: bool = False
+    """Let requests use LoRA adapters."""
+    lora_modules: _LoRAModules = Field(default=[])
+    """Adapters that requests can name: each is name=path, or JSON with `name` and `path`."""
+    max_loras: PositiveInt = 1
+    """The most adapters in one step. Requests for others wait for their turn."""
+    max_lora_rank: PositiveInt = 16
+    """The highest rank that an adapter may have."""
     freeze_timeout_s: Annotated[Seconds, Field(ge=2)] = 30
     """An engine that makes no progress for this long counts as dead."""
     startup_stall_timeout_s: Annotated[Seconds, Field(ge=2)] = 300
@@ -178,6 +190,12 @@ class AsyncEngineArgs(BaseModel):
     @classmethod
     def _accept_the_full_name_of_fp8(cls, dtype: object) -> object:
         return "fp8" if dtype == "fp8_e4m3" else dtype
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        if self.lora_modules and not self.enable_lora:
+            raise ValueError("lora_modules needs enable_lora")
+        return self
 
     @model_validator(mode="after")
     def _check_backend(self) -> Self:

@@ -42,6 +42,8 @@ class ServerArgs(AsyncEngineArgs):
     """Where uploaded files and batch jobs are kept."""
     allowed_origins: list[str] = Field(default=[])
     """The origins whose web pages may call the API (CORS), or `*`."""
+    allow_runtime_lora_updating: bool = False
+    """Add the routes that load and unload adapters. They let a caller read the server's files."""
     log_format: LogFormat = "text"
     """`json` writes one object a line, with request ids."""
     log_level: LogLevel = "info"

@@ -309,6 +309,14 @@ class Dispatcher:
             if index == 0:  # The router's own queue has no series.
                 stats = stats._replace(waiting=stats.waiting + queued_sequences)
             metrics.set_gauges(stats, is_up=replica is not None)
+        # Copies, since `run-batch` is scraped from another thread.
+        begun = {state for replica in list(self.replicas.values()) for state in replica.begun()}
+        others = set(self._requests.values()) - begun
+        self._metrics.set_adapters(running=_adapter_names(begun), waiting=_adapter_names(others))
+
+
+def _adapter_names(states: set[RequestState]) -> set[str]:
+    return {state.request.adapter.name for state in states if state.request.adapter}
 
 
 def _cache_too_small(state: RequestState, replica: Replica) -> ContextLengthError:

@@ -6,10 +6,10 @@ from itertools import takewhile
 _BLOCK_TOKENS = 32
 
 
-def prefix_keys(token_ids: list[int], salt: str | None) -> list[int]:
+def prefix_keys(token_ids: list[int], salt: str | None, adapter_digest: str | None) -> list[int]:
     """One for each whole block. A collision only costs a cache miss, so Python's hash will do."""
     keys = []
-    key = hash(salt)
+    key = hash((salt, adapter_digest))
     for end in range(_BLOCK_TOKENS, len(token_ids) + 1, _BLOCK_TOKENS):
         key = hash((key, *token_ids[end - _BLOCK_TOKENS : end]))
         keys.append(key)

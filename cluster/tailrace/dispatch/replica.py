@@ -62,6 +62,10 @@ class Replica:
         """Live sequences in the engine's queue or on their way to it. They run before others."""
         return max(self.live_sequences - self.stats.running, 0)
 
+    def begun(self) -> set[RequestState]:
+        """The requests that the engine has admitted."""
+        return self.requests - self._queued
+
     def queued_before(self, priority: int) -> int:
         """The requests that have not begun here, and that a new one would have to wait for."""
         return sum(count for other, count in self._queued_by_priority.items() if other <= priority)

@@ -78,7 +78,14 @@ class RequestState:
             next(sequence_ids): Choice(index, logs[index].token_ids[:max_tokens])
             for index in self.open_choices
         }
-        return AddChoices(choices, request.prompt_token_ids, sampling, priority, request.cache_salt)
+        return AddChoices(
+            choices=choices,
+            prompt_token_ids=request.prompt_token_ids,
+            sampling=sampling,
+            priority=priority,
+            cache_salt=request.cache_salt,
+            adapter=request.adapter.pinned if request.adapter else None,
+        )
 
     def count_loss(self, loss: int) -> None:
         self.last_loss = loss

@@ -28,7 +28,8 @@ class PrefixRouting(RoundRobin):
     """Weighs the prefill that a replica would save against its load. Equals take turns."""
 
     def choose(self, replicas: list[Replica], request: Request) -> Replica:
-        keys = prefix_keys(request.prompt_token_ids, request.cache_salt)
+        digest = request.adapter.pinned.digest if request.adapter else None
+        keys = prefix_keys(request.prompt_token_ids, request.cache_salt, digest)
         loads = {replica: _load(replica, request) for replica in replicas}
         max_load = min(loads.values()) * _LOAD_FACTOR + _LOAD_MARGIN
         costs = {

@@ -1,10 +1,14 @@
 """What `AsyncLLM`, `LLM`, batches and the HTTP routes share: requests in, collectors out."""
 
+import dataclasses
+
 from tailrace.config.checkpoint import Checkpoint
+from tailrace.config.lora_modules import NamedAdapter
 from tailrace.dispatch.dispatcher import Dispatcher
 from tailrace.dispatch.engine_client import EngineHandle
 from tailrace.dispatch.policy import Policy
 from tailrace.errors import EngineDeadError
+from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
 from tailrace.inputs.processor import InputProcessor, Prompt
 from tailrace.inputs.request import Request
@@ -27,6 +31,7 @@ class FrontEnd:
         """In a cluster there is no `engine` yet: replicas are added as they start."""
         self.checkpoint = checkpoint
         self.tokenizer = tokenizer
+        self.models = ServedModels(checkpoint)
         self.processor = InputProcessor(checkpoint, tokenizer)
         self.metrics = Metrics(checkpoint.served_names[0], checkpoint.engine)
         self.dispatcher = Dispatcher(policy or Policy(), self.metrics)
@@ -57,8 +62,9 @@ class FrontEnd:
         *,
         shorten_output: bool = True,
         priority: int = 0,
+        adapter: NamedAdapter | None = None,
     ) -> Request:
-        return await self.processor.prepare(
+        request = await self.processor.prepare(
             request_id,
             prompt,
             params,
@@ -67,6 +73,7 @@ class FrontEnd:
             shorten_output=shorten_output,
             priority=priority,
         )
+        return dataclasses.replace(request, adapter=adapter) if adapter else request
 
     def start(self, request: Request) -> Collector:
         """The caller must see to `abort`, unless it gets the last output."""

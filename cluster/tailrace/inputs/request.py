@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+from tailrace.config.lora_modules import NamedAdapter
 from tailrace.params import SamplingParams, StreamingParams
 from tailrace.tools.expected_reply import ExpectedReply
 from tailrace_workers.protocol.messages import Sampling
@@ -20,3 +21,4 @@ class Request:
     priority: int = 0
     cache_salt: str | None = None
     expected: ExpectedReply = dataclasses.field(default_factory=ExpectedReply)
+    adapter: NamedAdapter | None = None

@@ -24,6 +24,7 @@ def create_cluster_app(
         api_key=api_key,
         allowed_origins=args.allowed_origins,
         enable_log_requests=args.enable_log_requests,
+        allow_runtime_lora_updating=args.allow_runtime_lora_updating,
         host_echoes_request_id=True,
     )
     app.include_router(batches.routes)

@@ -1,6 +1,6 @@
 """Prometheus metrics. Those that start with `vllm:` have vLLM's names, labels and bucket edges."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -97,11 +97,26 @@ class Metrics:
             )
             for reason in ("queue_full", "queue_timeout", "retries")
         }
+        self._adapters = Gauge(
+            "vllm:lora_requests_info",
+            "The adapters of open requests, as labels. The value is the time.",
+            ["max_lora", "running_lora_adapters", "waiting_lora_adapters"],
+            registry=self.registry if config.max_loras else None,
+        )
 
     def engine(self, index: int) -> "EngineMetrics":
         if index not in self.engines:
             self.engines[index] = EngineMetrics(self._families, index, self._config)
         return self.engines[index]
+
+    def set_adapters(self, running: Iterable[str], waiting: Iterable[str]) -> None:
+        """One series, which replaces the last, so that sets of names do not pile up."""
+        self._adapters.clear()
+        self._adapters.labels(
+            max_lora=self._config.max_loras,
+            running_lora_adapters=",".join(sorted(running)),
+            waiting_lora_adapters=",".join(sorted(waiting)),
+        ).set_to_current_time()
 
     def before_scrape(self, refresh: Callable[[], None]) -> None:
         """Gauges are set only when they are read, which costs a step nothing."""

@@ -25,7 +25,9 @@ def build(**arguments):
 def test_no_key_takes_nonsense(key):
     odd = [True, False, np.True_, -1, math.nan, math.inf, {"a": 1}, [True]]
     if key != "allowed_origins":
-        odd += ["", " ", "a\0", []]
+        odd += ["", " ", "a\0"]
+    if ServerArgs.model_fields[key].default != []:
+        odd += [[]]
     for value in odd:
         with pytest.raises(ValueError, match=f"^{key}: [^\n;]+$"):
             build(**{key: value})

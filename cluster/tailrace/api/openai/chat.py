@@ -7,6 +7,7 @@ from tailrace.api.openai import logprobs, reply_size
 from tailrace.api.openai.choices import ChoicesReply
 from tailrace.api.openai.schemas import ChatBody
 from tailrace.api.pacing import Pacer
+from tailrace.frontend.served_models import ServedModel
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
 from tailrace.outputs import CompletionOutput, RequestOutput, ToolCall
@@ -18,18 +19,24 @@ _SLICE_CHARACTERS = 256
 
 
 async def prepare(
-    builder: RequestBuilder, body: ChatBody, model: str, request_id: str
+    builder: RequestBuilder, body: ChatBody, model: ServedModel, request_id: str
 ) -> Generation:
     reply_id = f"chatcmpl-{request_id}"
     params = body.sampling_params()
     streaming = body.streaming_params()
     request = await builder.prepare(
-        reply_id, body.chat(), params, streaming, shorten_output=False, priority=body.priority
+        reply_id,
+        body.chat(),
+        params,
+        streaming,
+        shorten_output=False,
+        priority=body.priority,
+        adapter=model.adapter,
     )
     prompt_entries = reply_size.logprobs_per_token(params.prompt_logprobs)
     requests = await reply_size.fit([request], prompt_entries, builder.tokenizer)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    header = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
+    header = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model.name}
     formatter = _ChatFormatter(header, body, request, builder.tokenizer)
     return Generation(requests, ChoicesReply(body, formatter))
 

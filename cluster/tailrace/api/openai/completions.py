@@ -12,6 +12,7 @@ from tailrace.api.openai.logprobs import Columns, CompletionLogprobs, for_prompt
 from tailrace.api.openai.schemas import MAX_CHOICES_PER_REQUEST, PROMPT_KINDS, CompletionBody
 from tailrace.api.pacing import Pacer
 from tailrace.errors import InvalidRequestError
+from tailrace.frontend.served_models import ServedModel
 from tailrace.inputs.processor import Prompt
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
@@ -23,7 +24,7 @@ _SLICE_TOKENS = 512
 
 
 async def prepare(
-    builder: RequestBuilder, body: CompletionBody, model: str, request_id: str
+    builder: RequestBuilder, body: CompletionBody, model: ServedModel, request_id: str
 ) -> Generation:
     params = body.sampling_params()
     streaming = body.streaming_params()
@@ -36,7 +37,13 @@ async def prepare(
     pacer = Pacer()
     for prompt in prompts:
         request = await builder.prepare(
-            reply_id, prompt, params, streaming, shorten_output=shorten, priority=body.priority
+            reply_id,
+            prompt,
+            params,
+            streaming,
+            shorten_output=shorten,
+            priority=body.priority,
+            adapter=model.adapter,
         )
         if requests:
             sampling = request.sampling._replace(grammar=requests[0].sampling.grammar)
@@ -47,7 +54,8 @@ async def prepare(
         await pacer.pause_if_due()
     requests = await reply_size.fit(requests, _prompt_entries(body, params), builder.tokenizer)
     header = {"id": reply_id, "object": "text_completion", "created": int(time.time())}
-    formatter = _CompletionFormatter(header | {"model": model}, body, params, builder.tokenizer)
+    header["model"] = model.name
+    formatter = _CompletionFormatter(header, body, params, builder.tokenizer)
     return Generation(requests, ChoicesReply(body, formatter))
 
 

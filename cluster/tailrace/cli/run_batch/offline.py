@@ -109,11 +109,19 @@ def _served_name(args: AsyncEngineArgs) -> str:
 
 def _model_identity(args: AsyncEngineArgs) -> str:
     """Names the weights in row ids. Other engine settings may change when a run is resumed."""
-    folder = Path(args.model).expanduser()
-    model = str(folder.resolve()) if folder.is_dir() else args.model
-    if args.revision not in (None, "main") and not folder.is_dir():
-        model += f"@{args.revision}"
+    model = _source_identity(args.model, args.revision)
+    if args.quantization:
+        model += f" in {args.quantization}"
+    for adapter in sorted(args.lora_modules, key=lambda adapter: adapter.name):
+        model += f" with {adapter.name}={_source_identity(adapter.path, adapter.revision)}"
     return f"{model} with dummy weights" if args.load_format == "dummy" else model
+
+
+def _source_identity(source: str, revision: str | None) -> str:
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return str(folder.resolve())
+    return source if revision in (None, "main") else f"{source}@{revision}"
 
 
 def _serve_metrics(
