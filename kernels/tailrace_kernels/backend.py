@@ -129,8 +129,8 @@ class Recorder(Protocol):
     def record(self, forward: Callable[[SelectRows], Tensor]) -> Replay:
         """`forward` runs the largest step, and computes through the backend's operations alone.
 
-        Of torch it may use metadata, views that keep an activation's rows, and `zeros_like` for a
-        tensor that is only read. Anything else raises `UnrecordedOperationError`.
+        Of torch it may use metadata, and views that keep an activation's rows. Anything else
+        raises `UnrecordedOperationError`.
         """
 
     def progress(self) -> int:

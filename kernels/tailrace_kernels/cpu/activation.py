@@ -82,7 +82,7 @@ class SoftCapArgs(NamedTuple):
     cap: float
 
 
-@task_kernel(Split.BY_TOKENS, in_place=True)
+@task_kernel(Split.BY_TOKENS)
 def soft_cap(words: Pointer, task: Task) -> None:
     args = unpack(SoftCapArgs, words)
     for token in share(task, task.tokens):

@@ -17,6 +17,7 @@ from tailrace_kernels.cpu.linear import PackedMatrix
 from tailrace_kernels.cpu.program import Threads
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue
+from tailrace_kernels.weight import LinearWeight
 
 
 class CpuLinear:
@@ -57,7 +58,7 @@ class CpuBackend:
         # torch's own threads would spin on the same cores after each of its few operations.
         torch.set_num_threads(1)
 
-    def linear(self, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> CpuLinear:
+    def linear(self, weight: LinearWeight, epilogue: Epilogue = NO_EPILOGUE) -> CpuLinear:
         matrix = PackedMatrix(weight, self._weight_dtype, self._threads)
         return CpuLinear(self, matrix, epilogue.copied_to(self.device, self.activation_dtype))
 
@@ -82,6 +83,13 @@ class CpuBackend:
             residual=rows, update=update, weight=None, out=rows, width=rows.shape[1], eps=0.0
         )
         self._threads.submit(pointwise.add_rms_norm, args)
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._threads.output(len(parts[0]), sum(widths))
+        for part, columns in zip(parts, torch.split(out, widths, dim=1), strict=True):
+            self._threads.submit(pointwise.copy, pointwise.CopyArgs(part, columns, part.shape[1]))
+        return out
 
     def scale(self, rows: Tensor, factor: float) -> None:
         self._threads.submit(pointwise.scale, pointwise.ScaleArgs(rows, rows.shape[1], factor))

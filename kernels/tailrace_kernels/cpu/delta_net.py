@@ -97,7 +97,7 @@ def _states(chunk: _Chunk, index: int) -> tuple[int, int]:
     return source, chunk.table[position // chunk.block_size]
 
 
-@task_kernel(Split.BY_PIECES, in_place=True)
+@task_kernel(Split.BY_PIECES)
 def convolve(words: Pointer, task: Task) -> None:
     """In place: the convolution and its SiLU, and then the lengths of queries and keys."""
     args = unpack(DeltaNetArgs, words)
@@ -142,7 +142,7 @@ def _convolve_token(
         store(row, index, size, times_sigmoid(acc, acc))
 
 
-@task_kernel(Split.BY_PIECES, in_place=True)
+@task_kernel(Split.BY_PIECES)
 def recur(words: Pointer, task: Task) -> None:
     """The gated delta rule, and the gated norm of its outputs."""
     args = unpack(DeltaNetArgs, words)

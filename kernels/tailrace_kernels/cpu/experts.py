@@ -7,25 +7,15 @@ matmul's, so a result does not depend on the band. A token's experts are added b
 import math
 from typing import NamedTuple
 
-import numba
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tailrace_kernels.cpu.activation import ActivationArgs, gate_row
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine
-from tailrace_kernels.cpu.intrinsics.memory import DType, Pointer, allocate, at, is_null, pointer_to
+from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, is_null
 from tailrace_kernels.cpu.intrinsics.vector import LANES, load, multiply_add, splat, store
-from tailrace_kernels.cpu.linear import (
-    BAND_ROWS,
-    STRIP_WIDTH,
-    Band,
-    matmul_strip,
-    pack,
-    whole_strips,
-)
 from tailrace_kernels.cpu.operation import (
-    Address,
     Executor,
     Floats,
     Ints,
@@ -37,6 +27,7 @@ from tailrace_kernels.cpu.operation import (
     task_kernel,
     unpack,
 )
+from tailrace_kernels.cpu.packed_weight import PackedWeight
 from tailrace_kernels.cpu.pointwise import add_row, scale_row
 from tailrace_kernels.cpu.routing import (
     Grouping,
@@ -46,19 +37,30 @@ from tailrace_kernels.cpu.routing import (
     locate_band,
     route,
 )
+from tailrace_kernels.cpu.strips import (
+    BAND_ROWS,
+    STRIP_WIDTH,
+    Band,
+    Strips,
+    bands_of,
+    multiply_strips,
+    strips_of,
+)
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import Activation, Linear
 
 _PAIR_WIDTH = 2 * STRIP_WIDTH  # A strip of gates, and then the strip of their values.
+_PAIRS_AT_ONCE = 2  # A narrow weight's matmul wants four strips for one row.
+_PRODUCTS_WIDTH = _PAIRS_AT_ONCE * _PAIR_WIDTH
 
 
 class _GateUpArgs(NamedTuple):
     rows: Rows  # [tokens, hidden]
     grouping: Grouping
-    panels: Address  # [experts, pairs of strips, ...]
+    weight: Strips  # [experts, pairs of strips, ...]
     bias: Floats  # [experts, pairs of strips, _PAIR_WIDTH], or null
     out: Floats  # [slots, out_stride]
-    scratch: Rows  # [threads, BAND_ROWS * (_PAIR_WIDTH + gathered_stride)]
+    scratch: Rows  # [threads, BAND_ROWS * (_PRODUCTS_WIDTH + gathered_stride)]
     hidden: int
     units: int
     gathered_stride: int
@@ -69,7 +71,7 @@ class _GateUpArgs(NamedTuple):
 class _DownArgs(NamedTuple):
     activated: Floats  # [slots, in_stride]
     grouping: Grouping
-    panels: Address  # [experts, strips, ...]
+    weight: Strips  # [experts, strips, ...]
     bias: Floats  # [experts, hidden], or null
     out: Floats  # [slots, hidden]
     hidden: int
@@ -108,13 +110,9 @@ class CpuExperts:
         self._down_bias = _as_floats(weights.down_bias)
         self._gate_up_bias = None
         if weights.gate_up_bias is not None:
-            self._gate_up_bias = _as_floats(_in_pairs_of_strips(weights.gate_up_bias.T).T)
-        self._gate_up = allocate(experts * 2 * whole_strips(units) * hidden, dtype)
-        self._down = allocate(experts * whole_strips(hidden) * units, dtype)
-        for expert in range(experts):
-            gate_up = _in_pairs_of_strips(weights.gate_up[expert])
-            pack(gate_up, self._gate_up.view(experts, -1)[expert])
-            pack(weights.down[expert], self._down.view(experts, -1)[expert])
+            self._gate_up_bias = _as_floats(_in_pairs_of_strips(weights.gate_up_bias))
+        self._gate_up = PackedWeight(weights.gate_up, dtype, in_pairs=True)
+        self._down = PackedWeight(weights.down, dtype)
 
     def __call__(self, rows: Tensor, router_rows: Tensor) -> Tensor:
         executor, hidden, units = self._executor, self._hidden, self._units
@@ -126,10 +124,10 @@ class CpuExperts:
         gate_up_args = _GateUpArgs(
             rows=rows,
             grouping=grouping,
-            panels=self._gate_up,
+            weight=self._gate_up.strips,
             bias=self._gate_up_bias,
             out=activated,
-            scratch=executor.scratch(BAND_ROWS * (_PAIR_WIDTH + gathered_stride)),
+            scratch=executor.scratch(BAND_ROWS * (_PRODUCTS_WIDTH + gathered_stride)),
             hidden=hidden,
             units=units,
             gathered_stride=gathered_stride,
@@ -137,13 +135,13 @@ class CpuExperts:
             activation=self._activation,
         )
         pieces_per_token = top_k * math.ceil(units / STRIP_WIDTH)
-        executor.submit(_gate_up, gate_up_args, self._gate_up.dtype, pieces_per_token)
+        executor.submit(_gate_up, gate_up_args, pieces_per_token=pieces_per_token)
 
         updates = executor.output(tokens, top_k * hidden)
         down_args = _DownArgs(
             activated=activated,
             grouping=grouping,
-            panels=self._down,
+            weight=self._down.strips,
             bias=self._down_bias,
             out=updates,
             hidden=hidden,
@@ -151,7 +149,7 @@ class CpuExperts:
             in_stride=activated_stride,
         )
         pieces_per_token = top_k * math.ceil(hidden / STRIP_WIDTH)
-        executor.submit(_down, down_args, self._down.dtype, pieces_per_token)
+        executor.submit(_down, down_args, pieces_per_token=pieces_per_token)
 
         out = executor.output(tokens, hidden)
         combine_args = _CombineArgs(
@@ -203,12 +201,11 @@ def _as_floats(tensor: Tensor | None, default: Tensor | None = None) -> Tensor |
     return default if tensor is None else torch.empty(tensor.shape).copy_(tensor)
 
 
-def _in_pairs_of_strips(gate_up: Tensor) -> Tensor:
-    """[2 * units, columns], gates and then values -> each strip of gates before its values"""
-    halves = torch.unflatten(gate_up, 0, (2, -1))
-    if padding := -halves.shape[1] % STRIP_WIDTH:
-        halves = functional.pad(halves, (0, 0, 0, padding))
-    return torch.unflatten(halves, 1, (-1, STRIP_WIDTH)).transpose(0, 1).flatten(0, 2)
+def _in_pairs_of_strips(bias: Tensor) -> Tensor:
+    """[experts, 2 * units], gates and then values -> each strip of gates before its values"""
+    halves = torch.unflatten(bias, 1, (2, -1))
+    halves = functional.pad(halves, (0, -halves.shape[2] % STRIP_WIDTH))
+    return torch.unflatten(halves, 2, (-1, STRIP_WIDTH)).transpose(1, 2).flatten(1)
 
 
 def _padded(width: int) -> int:
@@ -217,33 +214,37 @@ def _padded(width: int) -> int:
 
 
 @task_kernel(Split.BY_PIECES)
-def _gate_up(words: Pointer, task: Task, dtype: DType) -> None:
+def _gate_up(words: Pointer, task: Task) -> None:
     args = unpack(_GateUpArgs, words)
-    hidden = args.hidden
     pairs = ceil_div(args.units, STRIP_WIDTH)
-    pair_width = int(numba.int64(_PAIR_WIDTH))  # A literal would compile the callees again.
     products = row_at(args.scratch, task.thread)
-    gathered = at(products, BAND_ROWS * _PAIR_WIDTH)
+    gathered = at(products, BAND_ROWS * _PRODUCTS_WIDTH)
     pieces = share(task, count_bands(args.grouping) * pairs)
-    for piece in pieces:
-        expert, first_slot, rows = locate_band(args.grouping, piece // pairs)
-        pair = piece % pairs
-        if pair == 0 or piece == pieces.start:
-            _gather(args, first_slot, rows, gathered)
-        band = Band(gathered, args.gathered_stride, rows, hidden)
-        first_output = (expert * pairs + pair) * _PAIR_WIDTH
-        for half in range(0, _PAIR_WIDTH, STRIP_WIDTH):
-            strip = at(pointer_to(args.panels, dtype), (first_output + half) * hidden)
-            matmul_strip(band, strip, at(products, half), pair_width, pair_width // 2)
+    for index in bands_of(pieces, pairs):
+        expert, first_slot, rows = locate_band(args.grouping, index)
+        _gather(args, first_slot, rows, gathered)
+        band = Band(gathered, args.gathered_stride, rows, args.hidden)
+        own = strips_of(pieces, pairs, index)
+        for pair in range(own.start, own.stop, _PAIRS_AT_ONCE):
+            width = min(_PAIRS_AT_ONCE, own.stop - pair) * _PAIR_WIDTH
+            first_strip = 2 * (expert * pairs + pair)
+            multiply_strips(args.weight, first_strip, band, products, width, width)
+            for row in range(rows):
+                gate_up = at(products, row * width)
+                if not is_null(args.bias):
+                    add_row(gate_up, at(args.bias, first_strip * STRIP_WIDTH), width)
+                _activate(args, gate_up, width, first_slot + row, pair * STRIP_WIDTH)
 
-        column = pair * STRIP_WIDTH
-        width = min(STRIP_WIDTH, args.units - column)
-        for row in range(rows):
-            gates = at(products, row * _PAIR_WIDTH)
-            if not is_null(args.bias):
-                add_row(gates, at(args.bias, first_output), pair_width)
-            out = at(args.out, (first_slot + row) * args.out_stride + column)
-            gate_row(args.activation, gates, at(gates, STRIP_WIDTH), width, out)
+
+@routine
+def _activate(args: _GateUpArgs, gate_up: Pointer, width: int, slot: int, first_unit: int) -> None:
+    """`gate_up` is pairs of strips, `width` numbers in all."""
+    for pair in range(width // _PAIR_WIDTH):
+        gates = at(gate_up, pair * _PAIR_WIDTH)
+        unit = first_unit + pair * STRIP_WIDTH
+        units = min(STRIP_WIDTH, args.units - unit)
+        out = at(args.out, slot * args.out_stride + unit)
+        gate_row(args.activation, gates, at(gates, STRIP_WIDTH), units, out)
 
 
 @routine
@@ -254,21 +255,20 @@ def _gather(args: _GateUpArgs, first_slot: int, rows: int, out: Pointer) -> None
 
 
 @task_kernel(Split.BY_PIECES)
-def _down(words: Pointer, task: Task, dtype: DType) -> None:
+def _down(words: Pointer, task: Task) -> None:
     args = unpack(_DownArgs, words)
     hidden = args.hidden
     strips = ceil_div(hidden, STRIP_WIDTH)
-    for piece in share(task, count_bands(args.grouping) * strips):
-        expert, first_slot, rows = locate_band(args.grouping, piece // strips)
-        column = piece % strips * STRIP_WIDTH
-        band = Band(
-            at(args.activated, first_slot * args.in_stride), args.in_stride, rows, args.units
-        )
-        first_output = expert * strips * STRIP_WIDTH + column
-        strip = at(pointer_to(args.panels, dtype), first_output * args.units)
+    pieces = share(task, count_bands(args.grouping) * strips)
+    for index in bands_of(pieces, strips):
+        expert, first_slot, rows = locate_band(args.grouping, index)
+        inputs = at(args.activated, first_slot * args.in_stride)
+        band = Band(inputs, args.in_stride, rows, args.units)
+        own = strips_of(pieces, strips, index)
+        column = own.start * STRIP_WIDTH
+        width = min(own.stop * STRIP_WIDTH, hidden) - column
         out = at(args.out, first_slot * hidden + column)
-        width = min(STRIP_WIDTH, hidden - column)
-        matmul_strip(band, strip, out, hidden, width)
+        multiply_strips(args.weight, expert * strips + own.start, band, out, hidden, width)
         if not is_null(args.bias):
             for row in range(rows):
                 add_row(at(out, row * hidden), at(args.bias, expert * hidden + column), width)

@@ -89,7 +89,7 @@ def block_offset(head: KVHead, block: int) -> int:
     return offset
 
 
-@task_kernel(Split.BY_TOKENS, in_place=True)
+@task_kernel(Split.BY_TOKENS)
 def rotate_and_cache(words: Pointer, task: Task, dtype: DType) -> None:
     """Rotate queries and keys in place, and write keys and values to the cache."""
     args = unpack(AttentionArgs, words)

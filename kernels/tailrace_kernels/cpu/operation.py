@@ -91,14 +91,10 @@ class TaskKernel(NamedTuple):
 
     function: Callable[..., None]
     split: Split
-    in_place: bool
-    """It overwrites its first argument."""
 
 
-def task_kernel(
-    split: Split, in_place: bool = False
-) -> Callable[[Callable[..., None]], TaskKernel]:
-    return lambda function: TaskKernel(function, split, in_place)
+def task_kernel(split: Split) -> Callable[[Callable[..., None]], TaskKernel]:
+    return lambda function: TaskKernel(function, split)
 
 
 @functools.cache
@@ -153,6 +149,17 @@ def encode(record: tuple[Any, ...]) -> list[int]:
             assert field.is_contiguous()
             words.append(field.data_ptr())
     return words
+
+
+def tensors_of(record: tuple[Any, ...]) -> list[Tensor]:
+    """Those of the records within it too, in order."""
+    tensors: list[Tensor] = []
+    for field in record:
+        if isinstance(field, tuple):
+            tensors += tensors_of(field)
+        elif isinstance(field, Tensor):
+            tensors.append(field)
+    return tensors
 
 
 def _compiled_type(annotation: Any) -> Any:

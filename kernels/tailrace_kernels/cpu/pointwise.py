@@ -26,12 +26,25 @@ class ScaleArgs(NamedTuple):
     factor: float
 
 
-@task_kernel(Split.BY_TOKENS, in_place=True)
+@task_kernel(Split.BY_TOKENS)
 def scale(words: Pointer, task: Task) -> None:
     args = unpack(ScaleArgs, words)
     for token in share(task, task.tokens):
         row = row_at(args.rows, token)
         scale_row(row, args.width, args.factor, row)
+
+
+class CopyArgs(NamedTuple):
+    rows: Rows  # [tokens, width]
+    out: Rows  # [tokens, width]
+    width: int
+
+
+@task_kernel(Split.BY_TOKENS)
+def copy(words: Pointer, task: Task) -> None:
+    args = unpack(CopyArgs, words)
+    for token in share(task, task.tokens):
+        scale_row(row_at(args.rows, token), args.width, 1.0, row_at(args.out, token))
 
 
 class RmsNormArgs(NamedTuple):
@@ -65,7 +78,7 @@ class AddRmsNormArgs(NamedTuple):
     eps: float
 
 
-@task_kernel(Split.BY_TOKENS, in_place=True)
+@task_kernel(Split.BY_TOKENS)
 def add_rms_norm(words: Pointer, task: Task) -> None:
     args = unpack(AddRmsNormArgs, words)
     for token in share(task, task.tokens):

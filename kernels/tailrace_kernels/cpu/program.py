@@ -26,6 +26,7 @@ from tailrace_kernels.cpu.intrinsics.compiler import (
     split_range,
 )
 from tailrace_kernels.cpu.intrinsics.memory import (
+    CACHE_LINE_BYTES,
     Array,
     Pointer,
     allocate,
@@ -43,6 +44,7 @@ from tailrace_kernels.cpu.operation import (
     TaskKernel,
     compile_kernel,
     encode,
+    tensors_of,
     unpack,
 )
 from tailrace_kernels.cpu.recording import Recording
@@ -52,7 +54,6 @@ _MIN_TOKENS_PER_TASK = 4  # Sharing out less of a cheap operation costs more tha
 _MAX_TASKS_PER_THREAD = 24
 _SPINS_BEFORE_YIELD = 2000
 _PREFETCH_BYTES_PER_SPIN = 256
-_CACHE_LINE_BYTES = 64
 
 
 class _Header(NamedTuple):
@@ -61,7 +62,6 @@ class _Header(NamedTuple):
     address: int
     split: int
     pieces_per_token: int
-    itemsize: int
 
 
 _HEADER_WORDS = len(_Header._fields)
@@ -102,13 +102,12 @@ class Threads:
         pieces_per_token: int = 1,
     ) -> None:
         address = compile_kernel(kernel, dtype).address
-        header = _Header(address, kernel.split.value, pieces_per_token, dtype.itemsize)
+        header = _Header(address, kernel.split.value, pieces_per_token)
         operation = [*header, *encode(args)]
         if self._recording:
             assert len(operation) <= _OPERATION_WORDS
             operation += [0] * (_OPERATION_WORDS - len(operation))
-            tensors = [field for field in args if isinstance(field, Tensor)]
-            self._recording.add(operation, tensors, kernel.in_place)
+            self._recording.add(operation, tensors_of(args))
         else:
             self.run(np.array([operation]), tokens=args[0].shape[0])
 
@@ -173,7 +172,7 @@ def _run_thread(
         if header.split == Split.MATMUL:
             first_task = split_range(tasks, thread, threads).start
             args = unpack(linear.MatmulArgs, words)
-            weights = linear.first_weights(args, tokens, first_task, tasks, header.itemsize)
+            weights = linear.first_weights(args, tokens, first_task, tasks)
         else:
             weights = pointer_to(0, np.uint8)
         _wait(tasks_done, done_before, weights)
@@ -210,7 +209,7 @@ def _wait(tasks_done: Pointer, needed: int, weights: Pointer) -> None:
         if spins >= _SPINS_BEFORE_YIELD:
             sched_yield()
         elif not is_null(weights):
-            for offset in range(0, _PREFETCH_BYTES_PER_SPIN, _CACHE_LINE_BYTES):
+            for offset in range(0, _PREFETCH_BYTES_PER_SPIN, CACHE_LINE_BYTES):
                 prefetch(at(weights, spins * _PREFETCH_BYTES_PER_SPIN + offset))
         else:
             pause()

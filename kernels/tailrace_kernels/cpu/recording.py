@@ -29,7 +29,7 @@ class Recording(TorchFunctionMode):
     """Operations on buffers of its own, whose first rows serve a step of any smaller size.
 
     While it is entered, it sees this thread's torch calls. A replay repeats none of them, so it
-    allows only those whose effect lasts: metadata, views, and zeros that nothing overwrites.
+    allows only those whose effect lasts: metadata and views.
     """
 
     def __init__(self) -> None:
@@ -41,7 +41,6 @@ class Recording(TorchFunctionMode):
         self._storages: list[torch.UntypedStorage] = []  # Keeps the operations' addresses valid.
         self._free_buffers: defaultdict[int, list[Tensor]] = defaultdict(list)
         self._activations: set[int] = set()
-        self._zeros: dict[int, Tensor] = {}
         self._is_checking = True
 
     @contextlib.contextmanager
@@ -63,14 +62,10 @@ class Recording(TorchFunctionMode):
         weakref.finalize(tensor, free.append, buffer)
         return tensor
 
-    def add(self, operation: list[int], tensors: Sequence[Tensor], in_place: bool) -> None:
-        """The first tensor has the operation's rows, and is written to if `in_place`."""
+    def add(self, operation: list[int], tensors: Sequence[Tensor]) -> None:
+        """The first tensor has the operation's rows."""
         self.check_rows(tensors[0])
         with self.unchecked():
-            if in_place and _storage_address(tensors[0]) in self._zeros:
-                raise UnrecordedOperationError(
-                    "torch.zeros_like", "its result is overwritten, and a replay would not clear it"
-                )
             self._storages += (tensor.untyped_storage() for tensor in tensors)
         self.operations.append(operation)
 
@@ -99,10 +94,6 @@ class Recording(TorchFunctionMode):
         name = _name_of(func)
         if not self._is_checking or name in _METADATA:
             return func(*args, **kwargs)
-        if name == "zeros_like":
-            zeros = func(*args, **kwargs)
-            self._zeros[_storage_address(zeros)] = zeros
-            return zeros
         operation = torch.overrides.resolve_name(func) or name
         if name not in _VIEWS or not args:
             raise UnrecordedOperationError(operation, "a replay repeats only backend operations")

@@ -11,7 +11,6 @@ from tailrace_kernels.cpu.intrinsics import vector
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine, split_range
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at
 from tailrace_kernels.cpu.intrinsics.vector import LANES, load, store
-from tailrace_kernels.cpu.linear import BAND_ROWS
 from tailrace_kernels.cpu.operation import (
     Floats,
     Ints,
@@ -24,6 +23,7 @@ from tailrace_kernels.cpu.operation import (
     unpack,
 )
 from tailrace_kernels.cpu.pointwise import scale_row
+from tailrace_kernels.cpu.strips import BAND_ROWS
 
 _LOWEST = -3e38  # Stands in for NaN, and still ranks above the experts that cannot be chosen.
 
@@ -43,7 +43,7 @@ class RouteArgs(NamedTuple):
     top_groups: int
 
 
-@task_kernel(Split.BY_TOKENS, in_place=True)
+@task_kernel(Split.BY_TOKENS)
 def route(words: Pointer, task: Task) -> None:
     """As `Routing` describes. Even a row of NaN gets `top_k` distinct experts."""
     args = unpack(RouteArgs, words)

@@ -7,15 +7,14 @@ import torch
 from tailrace_kernels.backend import Backend, TiledBackend
 from tailrace_kernels.experts import Experts, ExpertsShape, ExpertWeights
 from tailrace_kernels.verification.verifier import Verifier, assert_close, shortened
+from tailrace_kernels.weight import WeightFormat
 
 
 def check_experts(
     verifier: Verifier, shape: ExpertsShape, tokens: int = 23, width: int = 48
 ) -> None:
     """Every kernel that such a layer can run, on about `width` of its units and hidden size."""
-    full = _random_weights(
-        verifier, shape.experts, shortened(shape.hidden, width), shortened(shape.units, width)
-    )
+    full = _random_weights(verifier, shape, width)
     rows = verifier.random(tokens, full.router.shape[1])
     # The logits are exact in any type and order, so that rounding cannot change a choice.
     router_rows = verifier.random(*rows.shape).round()
@@ -38,17 +37,26 @@ def check_experts(
                 assert_close(single, outs[0][1:2])
 
 
-def _random_weights(verifier: Verifier, experts: int, hidden: int, units: int) -> ExpertWeights:
+def _random_weights(verifier: Verifier, shape: ExpertsShape, width: int) -> ExpertWeights:
+    experts = shape.experts
+    hidden = _shortened_inputs(shape.hidden, width, shape.gate_up_format)
+    units = _shortened_inputs(shape.units, width, shape.down_format)
     return ExpertWeights(
         router=verifier.random_weight(experts, hidden),
-        gate_up=verifier.random_weight(experts, 2 * units, hidden),
-        down=verifier.random_weight(experts, hidden, units),
+        gate_up=verifier.random_matrix(shape.gate_up_format, experts, 2 * units, hidden),
+        down=verifier.random_matrix(shape.down_format, experts, hidden, units),
         router_bias=(verifier.random(experts) * 4).round() / 8,
         choice_bias=verifier.random(experts) / 16,
         expert_scales=1 + verifier.random(experts) / 4,
         gate_up_bias=verifier.random(experts, 2 * units),
         down_bias=verifier.random(experts, hidden),
     )
+
+
+def _shortened_inputs(inputs: int, about: int, weight_format: WeightFormat | None) -> int:
+    if weight_format is None or weight_format.group_size is None:
+        return shortened(inputs, about)
+    return min(inputs, about + -about % weight_format.group_size)
 
 
 def _variants(backend: Backend, shape: ExpertsShape, weights: ExpertWeights) -> Sequence[Experts]:

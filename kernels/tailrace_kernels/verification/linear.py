@@ -7,7 +7,7 @@ import torch
 from tailrace_kernels.backend import Backend, TiledBackend
 from tailrace_kernels.linear import Epilogue, Linear, LinearShape
 from tailrace_kernels.verification.verifier import Verifier, assert_close, shortened
-from tailrace_kernels.weight import LinearWeight
+from tailrace_kernels.weight import LinearWeight, QuantizedWeight
 
 
 def check_linear(
@@ -37,17 +37,37 @@ def _check_order_of_sums(
     verifier: Verifier, shape: LinearShape, weight_rows: int, tokens: int
 ) -> None:
     """The second half of each sum cancels the first, so all that is left is its rounding."""
-    half = shape.inputs // 2
-    weight = verifier.random(weight_rows, shape.inputs) * 64
+    weight = verifier.random_matrix(shape.format, weight_rows, shape.inputs)
+    half = _repeat_first_half(weight)
+    _scale(weight, 64 * shape.inputs**0.5)
     rows = verifier.random(tokens, shape.inputs) * 64
-    weight[:, half:], rows[:, half:] = 0, 0
-    weight[:, half : 2 * half], rows[:, half : 2 * half] = -weight[:, :half], rows[:, :half]
+    rows[:, half:] = 0
+    rows[:, half : 2 * half] = -rows[:, :half]
     epilogue = Epilogue(activation=shape.activation)
     first, *others = _variants(verifier.backend, shape, weight, epilogue)
     expected = first(rows)
     for variant in others or [first]:
         # Each token also moves to another place in its tile.
         assert_close(variant(rows.flip(0)).flip(0), expected)
+
+
+def _repeat_first_half(weight: LinearWeight) -> int:
+    """In place, and in whole groups if it has several. Returns the inputs in a half."""
+    parts = [weight.codes] if isinstance(weight, QuantizedWeight) else [weight]
+    inputs = units = weight.shape[1]
+    if isinstance(weight, QuantizedWeight) and weight.scales.shape[1] > 1:
+        units = weight.scales.shape[1]
+        parts += (part for part in (weight.scales, weight.zeros) if part is not None)
+    for part in parts:
+        half = units // 2 * (part.shape[1] // units)
+        part[:, half : 2 * half] = part[:, :half]
+    return units // 2 * (inputs // units)
+
+
+def _scale(weight: LinearWeight, factor: float) -> None:
+    if isinstance(weight, QuantizedWeight):
+        weight = weight.scales if weight.row_scales is None else weight.row_scales
+    weight *= factor
 
 
 def _variants(

@@ -95,6 +95,7 @@ def test_operations_take_some_columns_of_a_wider_tensor():
             backend.rms_norm(second, weight, 1e-5),
             backend.gate(wide[:, 69:], second, SIGMOID),
             backend.linear(matrix)(first),
+            backend.concatenate([second, wide[:, 69:], first]),
         ]
         results.append([*outs, wide])
     assert_close(*results)

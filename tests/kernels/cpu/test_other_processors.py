@@ -33,12 +33,10 @@ raise SystemExit(pytest.main(["-q", "--noconftest", "-k", chosen, {tests!r}]))
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 processor")
 def test_matmul_compiles_to_full_width_avx512(tmp_path):
     code = """
-from numba.types import BaseTuple, CPointer, float32, int64, uint16
-from tailrace_kernels.cpu import linear
-floats, bfloat16s = CPointer(float32), CPointer(uint16)
-band = BaseTuple.from_types([floats, int64, int64, int64], linear.Band)
-linear._matmul_band.compile((band, bfloat16s, floats, int64, int64))
-print(*linear._matmul_tile.inspect_asm().values())
+import torch
+from tailrace_kernels.cpu import float_matmul
+float_matmul.compile_for(torch.bfloat16)
+print(*float_matmul._matmul_tile.inspect_asm().values())
 """
     features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512vl,+avx512bw,+avx512dq"
     listing = run_python(

@@ -38,6 +38,7 @@ def ids():
         ("clone", lambda x: x.clone()),
         ("torch.cat", lambda x: torch.cat([x, x], dim=1)),
         ("torch.rand", lambda _: torch.rand(WIDTH)),
+        ("zeros_like", torch.zeros_like),
         ("item", lambda x: x.item()),
         ("__bool__", bool),
         ("numpy", lambda x: x.numpy()),
@@ -72,18 +73,6 @@ def test_inputs_cannot_be_converted_read_or_cut_short(backend, linear, ids):
         backend.record(lambda _: [linear(rows), rows[1:]][1])
 
 
-def test_zeros_cannot_be_overwritten(backend, linear, ids):
-    weight = torch.ones(WIDTH)
-
-    def forward(_):
-        update = linear.lookup(ids)
-        residual = torch.zeros_like(update).view(TOKENS, -1)
-        return backend.add_rms_norm(residual, update, weight, 1e-5)
-
-    with pytest.raises(UnrecordedOperationError, match="zeros_like"):
-        backend.record(forward)
-
-
 def test_a_refusal_leaves_torch_and_the_backend_working(backend, linear, ids):
     expected = linear.lookup(ids) * 2
     with pytest.raises(UnrecordedOperationError):
@@ -91,7 +80,7 @@ def test_a_refusal_leaves_torch_and_the_backend_working(backend, linear, ids):
     assert torch.equal(linear.lookup(ids) * 2, expected)
 
 
-def test_views_metadata_zeros_and_attention_replay_as_they_run(backend, linear, ids):
+def test_views_metadata_and_attention_replay_as_they_run(backend, linear, ids):
     weights = torch.randn(2, WIDTH)
     shape = CacheShape((AttentionShape(1, 1, 16),), 16, TOKENS)
     cache = backend.kv_cache(shape, [1], [Rope(torch.randn(TOKENS, 16))])
@@ -107,7 +96,7 @@ def test_views_metadata_zeros_and_attention_replay_as_they_run(backend, linear, 
         # Only the view is kept, and later outputs of this width must not take its buffer.
         residual = linear.lookup(ids[:tokens]).view(tokens, 3, -1).flatten(1).contiguous().float()
         assert (residual.shape, residual.dtype) == ((tokens, WIDTH), torch.float32)
-        normed = backend.add_rms_norm(residual, torch.zeros_like(residual), weights[0], 1e-5)
+        normed = backend.add_rms_norm(residual, linear(residual), weights[0], 1e-5)
         qkv = backend.add_rms_norm(residual, linear(normed), weights[1], 1e-5)
         return attention(tokens).attend(0, qkv)[:, 4:]
 

@@ -29,6 +29,7 @@ _ELEMENT_TYPES = {
     torch.float16: FLOAT16_BITS,
 }
 
+CACHE_LINE_BYTES = 64
 _LARGEST_FLOAT16 = 65504.0
 _MADV_POPULATE_WRITE = 23
 _PREFAULT_BYTES = 2**21
@@ -96,6 +97,16 @@ def pointer_to(_: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(dtype.dtype)(types.int64, dtype), emit
+
+
+@intrinsic
+def cast_pointer(_: Any, pointer: Any, dtype: Any) -> Any:
+    """The same address, as a pointer to elements of a `DType`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(dtype.dtype)(pointer, dtype), emit
 
 
 @intrinsic

@@ -17,7 +17,9 @@ def _features() -> frozenset[str]:
     return frozenset(name[1:] for name in listed.split(",") if name.startswith("+"))
 
 
-PANEL = 32 if "avx512f" in _features() else 16
+HAS_AVX512 = "avx512f" in _features()
+
+PANEL = 32 if HAS_AVX512 else 16
 """Outputs in one panel of a packed weight: two registers on x86, four on Arm."""
 
 

@@ -23,7 +23,7 @@ from tailrace_kernels.cpu.intrinsics.vector import (
 Tile: TypeAlias = Any
 
 
-class _TileType(types.Type):
+class TileType(types.Type):
     def __init__(self, rows: int, panels: int, lanes: int) -> None:
         super().__init__(f"Tile({rows}, {panels}, {lanes})")
         self.rows = rows
@@ -32,9 +32,9 @@ class _TileType(types.Type):
         self.ir_type = ir.ArrayType(ir.VectorType(ir.FloatType(), lanes), rows * panels)
 
 
-@extending.register_model(_TileType)
+@extending.register_model(TileType)
 class _TileModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, tile: _TileType) -> None:
+    def __init__(self, manager: Any, tile: TileType) -> None:
         models.PrimitiveModel.__init__(self, manager, tile, tile.ir_type)
 
 
@@ -55,8 +55,21 @@ def _emit_widening_load(builder: Any, address: Any, dtype: Any, lanes: int) -> A
     return read(ir.FloatType(), lanes)
 
 
-def _emit_step(builder: Any, start: Any, stride: Any, steps: int) -> Any:
+def emit_step(builder: Any, start: Any, stride: Any, steps: int) -> Any:
     return builder.gep(start, [builder.mul(stride, stride.type(steps))])
+
+
+def emit_outer_product(
+    builder: Any, tile: TileType, acc: Any, panel: int, column: Any, row_step: Any, weights: Any
+) -> Any:
+    """Add each row's number in `column`, times the vector `weights`, to one panel of `acc`."""
+    for row in range(tile.rows):
+        number = builder.load(emit_step(builder, column, row_step, row))
+        factor = emit_splat(builder, number, tile.lanes)
+        index = row * tile.panels + panel
+        total = emit_multiply_add(builder, factor, weights, builder.extract_value(acc, index))
+        acc = builder.insert_value(acc, total, index)
+    return acc
 
 
 @intrinsic
@@ -64,8 +77,19 @@ def zero_tile(_: Any, rows: Any, panels: Any, lanes: Any) -> Any:
     """[rows, panels * lanes], all three known at compile time."""
     if not all(isinstance(size, types.IntegerLiteral) for size in (rows, panels, lanes)):
         return None
-    tile = _TileType(rows.literal_value, panels.literal_value, lanes.literal_value)
+    tile = TileType(rows.literal_value, panels.literal_value, lanes.literal_value)
     return tile(rows, panels, lanes), lambda *_: tile.ir_type(None)
+
+
+@intrinsic
+def zeroed(_: Any, tile: Any) -> Any:
+    """Another tile of the same shape."""
+    return tile(tile), lambda *_: tile.ir_type(None)
+
+
+@intrinsic
+def count_panels(_: Any, tile: Any) -> Any:
+    return types.int64(tile), lambda *_: ir.IntType(64)(tile.panels)
 
 
 @intrinsic
@@ -77,16 +101,9 @@ def accumulate(
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         acc, column_start, row_step, weights_start, panel_step = args
         for panel in range(tile.panels):
-            address = _emit_step(builder, weights_start, panel_step, panel)
+            address = emit_step(builder, weights_start, panel_step, panel)
             loaded = _emit_widening_load(builder, address, weights.dtype, tile.lanes)
-            for row in range(tile.rows):
-                number = builder.load(_emit_step(builder, column_start, row_step, row))
-                factor = emit_splat(builder, number, tile.lanes)
-                index = row * tile.panels + panel
-                total = emit_multiply_add(
-                    builder, factor, loaded, builder.extract_value(acc, index)
-                )
-                acc = builder.insert_value(acc, total, index)
+            acc = emit_outer_product(builder, tile, acc, panel, column_start, row_step, loaded)
         return acc
 
     return tile(tile, column, types.intp, weights, types.intp), emit
@@ -101,7 +118,7 @@ def store_tile(_: Any, tile: Any, out: Any, row_stride: Any, columns: Any) -> An
 
         def write(store: Callable[[Any, Any, int], None]) -> None:
             for row in range(tile.rows):
-                row_start = _emit_step(builder, start, row_step, row)
+                row_start = emit_step(builder, start, row_step, row)
                 for panel in range(tile.panels):
                     vector = builder.extract_value(acc, row * tile.panels + panel)
                     address = builder.gep(row_start, [row_step.type(panel * tile.lanes)])

@@ -48,10 +48,10 @@ def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
 
 def emit_multiply_add(builder: Any, first: Any, second: Any, addend: Any) -> Any:
     name = f"llvm.fmuladd.v{addend.type.count}f32"
-    return _emit_call(builder, name, addend.type, first, second, addend)
+    return emit_call(builder, name, addend.type, first, second, addend)
 
 
-def _emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
@@ -176,7 +176,7 @@ def emit_store_part(builder: Any, vector: Any, address: Any, count: Any) -> None
     lanes = vector.type.count
     name = f"llvm.masked.store.v{lanes}f32.p0"
     mask = _emit_mask(builder, count, lanes)
-    _emit_call(builder, name, ir.VoidType(), vector, address, _ALIGNMENT, mask)
+    emit_call(builder, name, ir.VoidType(), vector, address, _ALIGNMENT, mask)
 
 
 def _emit_by_length(
@@ -204,7 +204,7 @@ def load(_: Any, pointer: Any, index: Any, length: Any, other: Any) -> Any:
             mask = _emit_mask(builder, count, LANES)
             others = emit_splat(builder, number, LANES)
             name = "llvm.masked.load.v16f32.p0"
-            vector = _emit_call(builder, name, _FLOATS, address, _ALIGNMENT, mask, others)
+            vector = emit_call(builder, name, _FLOATS, address, _ALIGNMENT, mask, others)
             builder.store(vector, result)
 
         def whole() -> None:
