@@ -8,6 +8,8 @@ from typing import Any
 from tailrace.config import families
 from tailrace.config.engine_args import AsyncEngineArgs
 from tailrace.config.lora_modules import LoRAModule, NamedAdapter
+from tailrace.config.quantization.argument import methods_named, narrowing
+from tailrace.config.quantization.methods import settings_in
 from tailrace.errors import InvalidRequestError, StartupError
 from tailrace.params import SamplingParams
 from tailrace_workers.protocol.adapters import (
@@ -26,6 +28,11 @@ SAMPLING_DEFAULTS = {
     "repetition_penalty": 1.0,
 }
 """The settings that a generation_config.json may give, with their values where it does not."""
+_QUANTIZATION_FILES = {
+    "modelopt": "hf_quant_config.json",
+    "awq": "quant_config.json",
+    "gptq": "quantize_config.json",
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,8 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
     `retry_transient` outlasts the causes that may pass.
     """
     model, revision, config_path = _locate(args.model, args.revision)
-    architecture = families.read(args.model, _read_json(config_path), args.max_model_len)
+    raw = _with_quantization_file(_read_json(config_path), model, revision, args.quantization)
+    architecture = families.read(args.model, raw, args.max_model_len)
     max_length = architecture.max_length
     generation_path = fetch_optional(model, revision, "generation_config.json")
     generation = _read_json(generation_path) if generation_path else {}
@@ -65,6 +73,7 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
         "revision": revision,
         "max_model_len": args.max_model_len or max_length,
         "max_num_seqs": args.max_num_seqs if "max_num_seqs" in args.model_fields_set else None,
+        "quantization": narrowing(args.model, args.quantization, architecture.shape.quantization),
         "max_loras": args.max_loras if args.enable_lora else 0,
     }
     engine = EngineConfig(**settings)
@@ -136,6 +145,19 @@ def _locate(model: str, revision: str | None) -> tuple[str, str | None, Path]:
         return str(folder.resolve()), None, path
     commit = path.parent.name  # In the Hub's cache, a snapshot's folder is named after it.
     return model, commit, path
+
+
+def _with_quantization_file(
+    config: dict[str, Any], model: str, revision: str | None, argument: str | None
+) -> dict[str, Any]:
+    """Older tools kept their settings beside config.json. Only ModelOpt's are sought unasked."""
+    if settings_in(config) is not None:
+        return config
+    for method in methods_named(argument) or ["modelopt"]:
+        name = _QUANTIZATION_FILES.get(method)
+        if path := name and fetch_optional(model, revision, name, is_usual=False):
+            return config | {"quantization_config": {"quant_method": method} | _read_json(path)}
+    return config
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from tailrace.config.rope import UnsupportedError
-from tailrace_workers.protocol.model_shape import ExpertsSpec, Quantization
+from tailrace_workers.protocol.model_shape import ExpertsSpec
 
 # They matter only to training, to transformers' own code, or to the tokenizer.
 _WITHOUT_EFFECT = frozenset({
@@ -22,7 +22,6 @@ _TRAITS = frozenset({
     "rope_interleaved", "shared_expert_intermediate_size", "shared_intermediate_size",
     "sliding_window", "swiglu_limit", "use_bidirectional_attention", "use_qk_norm",
 })  # fmt: skip
-_OTHER_QUANTIZATION_KEYS = ("quantization", "compression_config")
 
 
 def check_unread_keys(
@@ -59,21 +58,3 @@ def check_routing(spec: ExpertsSpec) -> None:
         raise ValueError(
             f"a token cannot choose {spec.top_k} of {group_size * spec.top_groups} experts"
         )
-
-
-def read_quantization(raw: dict[str, Any]) -> Quantization | None:
-    if any(raw.get(key) for key in _OTHER_QUANTIZATION_KEYS):
-        raise UnsupportedError("quantised weights")
-    if not (settings := raw.get("quantization_config")):
-        return None
-    method = settings.get("quant_method")
-    if method == "mxfp4":
-        return Quantization(method)
-    if method != "fp8" or settings.get("fmt", "e4m3") != "e4m3":
-        raise UnsupportedError(f"weights quantised as {settings.get('fmt', method)!r}")
-    if (block_size := settings.get("weight_block_size")) is None:
-        return Quantization(method)
-    match block_size:
-        case [int(rows), int(columns)] if min(rows, columns) > 0:
-            return Quantization(method, (rows, columns))
-    raise ValueError(f"weight_block_size must be two positive integers, not {block_size!r}")

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.model_shape import ModelShape
+from tailrace_workers.protocol.quantization import GROUP_MULTIPLE
 
 _ALIGNMENT = 64  # Matmuls are fastest on multiples of this.
 
@@ -67,6 +68,10 @@ def _split(count: int, index: int, parts: int) -> range:
 
 
 def _split_aligned(count: int, index: int, parts: int) -> range:
-    unit = _ALIGNMENT if count >= 4 * _ALIGNMENT * parts else 1
+    unit = 1
+    if count >= 4 * _ALIGNMENT * parts:
+        unit = _ALIGNMENT
+    elif count >= GROUP_MULTIPLE * parts and count % GROUP_MULTIPLE == 0:
+        unit = GROUP_MULTIPLE  # Quantised weights can be cut nowhere else.
     units = _split(math.ceil(count / unit), index, parts)
     return range(units.start * unit, min(units.stop * unit, count))

@@ -12,16 +12,16 @@ from tailrace_kernels.backend import Backend, Recorder, UnrecordedOperationError
 from tailrace_kernels.verification.model import KernelMismatchError, KernelUses, check_all
 from tailrace_kernels.verification.verifier import Verifier
 from tailrace_workers.distributed.parallel_state import ParallelState
-from tailrace_workers.distributed.sharding import Shard, shard_of
+from tailrace_workers.distributed.sharding import shard_of
 from tailrace_workers.execution import cache_layout, cache_size, hardware, kernel_uses
 from tailrace_workers.execution.compile_log import logged_compiles
 from tailrace_workers.execution.model_runner import ModelRunner
 from tailrace_workers.execution.pool_sizes import PoolSizes, log_capacity
 from tailrace_workers.execution.start_record import StartRecord
+from tailrace_workers.execution.weight_source import open_weights
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.layers import ModelContext
-from tailrace_workers.models.quantization import WidenedWeights
-from tailrace_workers.models.weights import DummyWeights, SafetensorsWeights, Weights, is_in_stage
+from tailrace_workers.models.weights import Weights
 from tailrace_workers.progress_bar import LoggedProgressBar
 from tailrace_workers.protocol.config import EngineConfig, StartupError
 from tailrace_workers.protocol.start_progress import StartProgress
@@ -62,7 +62,7 @@ def load_kernels_ahead(config: EngineConfig, rank: int) -> None:
         from tailrace_kernels.cpu.backend import CpuBackend
 
         shard = shard_of(config, rank)
-        dtype = _open_weights(config, shard, device, StartProgress()).dtype
+        dtype = open_weights(config, shard, device, on_read=lambda: None).dtype
         if config.dtype != "auto":
             dtype = getattr(torch, config.dtype)
         # The group is serving on these cores.
@@ -78,7 +78,8 @@ def _start_runner(
     on_gpu = device.type == "cuda"
     free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
     progress.begin("opening the weights")
-    weights = _open_weights(config, parallel.shard, device, progress)
+    # Other threads read too, whose CPU time does not count as progress.
+    weights = open_weights(config, parallel.shard, device, on_read=progress.advance)
     progress.begin(_WAITING, may_spin=True)
     dtype = _choose_dtype(config, weights, parallel)
     cache_shape = cache_layout.cache_shape(config, parallel.shard, config.max_model_len)
@@ -158,23 +159,6 @@ def _start_runner(
     return runner
 
 
-def _open_weights(
-    config: EngineConfig, shard: Shard, device: torch.device, progress: StartProgress
-) -> Weights:
-    if config.load_format == "dummy":
-        return DummyWeights(device)
-    is_needed = partial(is_in_stage, config.shape, shard.layers)
-    gpu = device if device.type == "cuda" else None
-    # Other threads read too, whose CPU time does not count as progress.
-    stored = SafetensorsWeights(
-        config.model, config.revision, is_needed, gpu, progress.advance, config.shape.renames
-    )
-    if config.shape.quantization is None:
-        return stored
-    dtype = stored.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-    return WidenedWeights(stored, config.shape.quantization, dtype)
-
-
 def _choose_dtype(config: EngineConfig, weights: Weights, parallel: ParallelState) -> torch.dtype:
     if config.dtype != "auto":
         named: torch.dtype = getattr(torch, config.dtype)
@@ -240,20 +224,18 @@ def _capture_graphs(
 
 
 def _log_summary(config: EngineConfig, backend: Backend, dtype: torch.dtype) -> None:
+    stored_as = config.shape.quantization
+    narrow = [scheme.encoding for scheme in stored_as.schemes] if stored_as else []
+    kinds = [config.quantization, *narrow, str(dtype).removeprefix("torch.")]
     logger.info(
         "Loaded %s: %s weights on the %s backend (%s).",
         config.model,
-        str(dtype).removeprefix("torch."),
+        " and ".join(dict.fromkeys(filter(None, kinds))),
         backend.name,
         backend.device,
     )
     if skipped := config.shape.skipped_inputs:
         logger.info("Only the text model is loaded: %s are refused.", " and ".join(skipped))
-    if quantization := config.shape.quantization:
-        logger.warning(
-            "The %s weights were widened, so they save neither memory nor time.",
-            quantization.method.upper(),
-        )
     if backend.batch_invariant:
         logger.info("Batch invariance is on: a request gives the same tokens in any batch.")
     elif backend.name == "triton":

@@ -24,7 +24,6 @@ from tailrace_workers.protocol.model_shape import ModelShape, engine_name
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_QUANTIZED_TYPES = ("F8_E4M3", "U8")
 
 
 class ShardedAxis(NamedTuple):
@@ -63,7 +62,7 @@ def _shape_and_slices(
 
 class Weights(Protocol):
     dtype: torch.dtype
-    """The type in which most of the layers' weights are stored."""
+    """The type in which most of the layers' weights are stored, not counting quantised ones."""
 
     def has(self, name: str) -> bool: ...
 
@@ -232,9 +231,8 @@ class SafetensorsWeights:
                     name, header = engine_name(stored, self._renames), file.get_slice(stored)
                     kind, shape = header.get_dtype(), tuple(header.get_shape())
                     self._tensors[name] = _StoredTensor(path, stored, kind, shape)
-                    dtype = torch.bfloat16 if kind in _QUANTIZED_TYPES else _FLOAT_TYPES.get(kind)
-                    if _LAYER.match(name) and dtype:
-                        self._layer_elements[dtype] += math.prod(shape)
+                    if _LAYER.match(name) and kind in _FLOAT_TYPES and "scale" not in name:
+                        self._layer_elements[_FLOAT_TYPES[kind]] += math.prod(shape)
 
     def _fetch_all(self, names: list[str]) -> list[Path | None]:
         return checkpoint_files.fetch_all(self._model, self._revision, names, LoggedProgressBar)

@@ -48,7 +48,9 @@ def fetch(model: str, revision: str | None, name: str, progress_bar: Any = None)
         raise download_error(model, revision, name, error) from error
 
 
-def fetch_optional(model: str, revision: str | None, name: str) -> Path | None:
+def fetch_optional(
+    model: str, revision: str | None, name: str, is_usual: bool = True
+) -> Path | None:
     """A file that a checkpoint may lack. A busy Hub must not pass for its absence.
 
     But a cache that has the weights is taken as complete when the Hub cannot be asked.
@@ -60,7 +62,8 @@ def fetch_optional(model: str, revision: str | None, name: str) -> Path | None:
             raise
     except StartupError:
         pass  # If the model cannot do without the Hub, its weights will say why.
-    logger.warning("Going on without a %s: none is cached or could be fetched.", name)
+    if is_usual:
+        logger.warning("Going on without a %s: none is cached or could be fetched.", name)
     return None
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from tailrace_workers.protocol.quantization import Quantization
+
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
@@ -208,15 +210,6 @@ class PerLayerEmbeddings:
     vocab_size: int
     size: int
     activation: ActivationSpec
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """How some weights are stored. They are widened as they are loaded."""
-
-    method: Literal["fp8", "mxfp4"]
-    block_size: tuple[int, int] | None = None
-    """The rows and columns that share an FP8 scale, unless whole rows or tensors do."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tailrace.config import config_checks
 from tailrace.config.family import Family, ModelConfig
+from tailrace.config.quantization.methods import read_quantization
 from tailrace.config.rope import UnsupportedError
 from tailrace.errors import StartupError
 from tailrace_workers.protocol.model_shape import AttentionSpec, ModelShape
@@ -68,7 +69,7 @@ def _check_architecture(model: str, raw: dict[str, Any]) -> None:
 def _read(raw: dict[str, Any], max_model_len: int | None) -> Architecture:
     is_wrapped = raw["model_type"] in _WRAPPED
     raw_text = (raw.get("text_config") or {}) if is_wrapped else raw
-    quantization = config_checks.read_quantization(raw) or config_checks.read_quantization(raw_text)
+    quantization = read_quantization(raw)
     for key in _SIZES:
         if raw_text.get(key) is not None and not (type(raw_text[key]) is int and raw_text[key] > 0):
             raise ValueError(f"{key} must be a positive integer")
