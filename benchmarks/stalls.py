@@ -32,7 +32,7 @@ class Host:
         message = msgspec.msgpack.encode(AddChoices(choices, prompt, sampling))
         start = time.thread_time()
         added = msgspec.msgpack.decode(message, type=AddChoices)
-        assert not validation_error(added, VOCAB_SIZE, MAX_LENGTH)
+        assert not validation_error(added, VOCAB_SIZE, MAX_LENGTH, has_lora=False)
         for request in added.split():
             self.scheduler.add(request)
         return 1000 * (time.thread_time() - start)

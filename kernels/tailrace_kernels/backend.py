@@ -9,6 +9,7 @@ from torch import Tensor
 from tailrace_kernels.cache import CacheDtypes, CacheShape, KVCache, Rope
 from tailrace_kernels.experts import Experts, ExpertsShape, ExpertWeights, Routing
 from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue, Linear, LinearShape
+from tailrace_kernels.lora import LoraShape, LoraSlots
 from tailrace_kernels.weight import LinearWeight
 
 
@@ -70,6 +71,9 @@ class Backend(Protocol):
 
     def kv_cache(self, shape: CacheShape, blocks: Sequence[int], ropes: Sequence[Rope]) -> KVCache:
         """`blocks` has the size of each pool."""
+
+    def lora(self, shape: LoraShape) -> LoraSlots:
+        """With every slot empty."""
 
     def add_bias(self, rows: Tensor, bias: Tensor) -> None:
         """In place, for a bias that cannot be an epilogue because an all-reduce comes first."""

@@ -12,6 +12,7 @@ def adding(*add_requests, aborts=()):
             one.sampling,
             one.priority,
             one.cache_salt,
+            one.adapter,
         )
         for one in add_requests
     ]

@@ -1,7 +1,7 @@
 """A parallel group whose ranks are threads of this process, joined through real gloo."""
 
 import queue
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numba
@@ -22,6 +22,10 @@ class _Queues(dict):
         for plans in self.values():
             plans.put(plan)
 
+    def load_adapter(self, load, report):
+        for runner in self.runners.values():
+            runner.result().adapter_loader.start(load, report)
+
 
 @contextmanager
 def threaded_group(model, tensor, pipeline, **arguments):
@@ -33,12 +37,15 @@ def threaded_group(model, tensor, pipeline, **arguments):
     config, store = make_config(model, **sizes, **arguments), HashStore()
     followers = _Queues({rank: queue.SimpleQueue() for rank in range(config.ranks)})
     del followers[config.leader_rank]
+    followers.runners = {rank: Future() for rank in followers}
 
     def group(rank):
         return ParallelState(config, Placement(rank, None, "127.0.0.1", 0, config.ranks), store)
 
     def follow(rank):
-        start_runner(config, group(rank)).follow(followers[rank])
+        runner = start_runner(config, group(rank))
+        followers.runners[rank].set_result(runner)
+        runner.follow(followers[rank])
 
     threads = torch.get_num_threads()
     with ThreadPoolExecutor(len(followers)) as pool:

@@ -14,9 +14,11 @@ from tailrace_kernels.cpu import pointwise, sampling
 from tailrace_kernels.cpu.cache import PagedCache
 from tailrace_kernels.cpu.experts import CpuExperts
 from tailrace_kernels.cpu.linear import PackedMatrix
+from tailrace_kernels.cpu.lora import CpuLora
 from tailrace_kernels.cpu.program import Threads
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue
+from tailrace_kernels.lora import LoraShape
 from tailrace_kernels.weight import LinearWeight
 
 
@@ -72,6 +74,9 @@ class CpuBackend:
         self, shape: CacheShape, blocks: Sequence[int], ropes: Sequence[Rope]
     ) -> PagedCache:
         return PagedCache(shape, blocks, ropes, self.cache_dtypes, self._threads)
+
+    def lora(self, shape: LoraShape) -> CpuLora:
+        return CpuLora(shape, self._weight_dtype, self._threads)
 
     def add_bias(self, rows: Tensor, bias: Tensor) -> None:
         with self._threads.unchecked():

@@ -11,10 +11,12 @@ from tailrace_kernels.experts import ExpertsShape, ExpertWeights, Routing
 from tailrace_kernels.gpu import pointwise
 from tailrace_kernels.gpu.cache import PagedCache
 from tailrace_kernels.gpu.experts import GroupedExperts
+from tailrace_kernels.gpu.lora import TritonLora
 from tailrace_kernels.gpu.matmul import DenseLinear, MatmulTiling, choose_tilings
 from tailrace_kernels.gpu.sampling import SamplingKernels
 from tailrace_kernels.gpu.tilings import Tilings
 from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue, LinearShape
+from tailrace_kernels.lora import LoraShape
 
 _INTERPRETER_SMS = 4  # Few, so that small batches on a CPU run both with and without split-KV.
 
@@ -81,6 +83,9 @@ class TritonBackend:
     def _copy_experts(self, weights: ExpertWeights, shape: ExpertsShape) -> GroupedExperts:
         dtype = self.activation_dtype
         return GroupedExperts.copy_of(weights, shape, self.device, dtype, self.tilings)
+
+    def lora(self, shape: LoraShape) -> TritonLora:
+        return TritonLora(shape, self.device, self.activation_dtype)
 
     def add_bias(self, rows: Tensor, bias: Tensor) -> None:
         rows += bias

@@ -9,10 +9,12 @@ from tailrace_kernels.backend import LogprobsTensors, SamplingTensors
 from tailrace_kernels.cache import CacheShape, Rope, precise_cache_dtypes
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue
+from tailrace_kernels.lora import LoraShape
 from tailrace_kernels.reference import pointwise
 from tailrace_kernels.reference.cache import ReferenceCache
 from tailrace_kernels.reference.experts import ReferenceExperts
 from tailrace_kernels.reference.linear import ReferenceLinear
+from tailrace_kernels.reference.lora import ReferenceLora
 from tailrace_kernels.weight import LinearWeight
 
 
@@ -49,6 +51,9 @@ class ReferenceBackend:
         self, shape: CacheShape, blocks: Sequence[int], ropes: Sequence[Rope]
     ) -> ReferenceCache:
         return ReferenceCache(shape, blocks, ropes, self.cache_dtypes, self.device)
+
+    def lora(self, shape: LoraShape) -> ReferenceLora:
+        return ReferenceLora(shape)
 
     def add_bias(self, rows: Tensor, bias: Tensor) -> None:
         rows += bias

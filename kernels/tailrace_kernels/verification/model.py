@@ -8,11 +8,13 @@ import torch
 
 from tailrace_kernels.experts import ExpertsShape
 from tailrace_kernels.linear import Activation, LinearShape
+from tailrace_kernels.lora import LoraShape
 from tailrace_kernels.verification import attention, pointwise, sampling
 from tailrace_kernels.verification.attention import AttentionUse
 from tailrace_kernels.verification.delta_net import DeltaNetUse, check_delta_net
 from tailrace_kernels.verification.experts import check_experts
 from tailrace_kernels.verification.linear import check_linear
+from tailrace_kernels.verification.lora import check_lora
 from tailrace_kernels.verification.verifier import Verifier
 
 _Check = tuple[str, Callable[[], None]]
@@ -36,6 +38,7 @@ class KernelUses:
     experts: list[ExpertsShape] = field(default_factory=list)
     attention: list[AttentionUse] = field(default_factory=list)
     delta_nets: list[DeltaNetUse] = field(default_factory=list)
+    lora: LoraShape | None = None
 
 
 class KernelMismatchError(Exception):
@@ -60,6 +63,8 @@ def _row_checks(verifier: Verifier, uses: KernelUses) -> Iterator[_Check]:
         yield name, partial(check_linear, verifier, linear)
     for experts in dict.fromkeys(uses.experts):
         yield "the mixture of experts", partial(check_experts, verifier, experts)
+    if uses.lora:
+        yield "LoRA", partial(check_lora, verifier, uses.lora)
     for width, activation in dict.fromkeys(uses.gates):
         yield "gate", partial(pointwise.check_gate, verifier, width, activation)
     for widths in dict.fromkeys(uses.concatenations):

@@ -15,14 +15,14 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tailrace_workers.distributed.communicator import host_store, join_store
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.protocol import wire
 from tailrace_workers.protocol.config import EngineConfig, InterruptedStartupError
 from tailrace_workers.protocol.placement import Placement
-from tailrace_workers.scheduling.plan import StepPlan
+from tailrace_workers.scheduling.plan import AdapterLoad, AdapterReport, StepPlan
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ _HANDSHAKE_SECONDS = 5
 _CONNECT_SECONDS = 30
 _HEARTBEAT_SECONDS = 0.1
 _SILENCE_SECONDS = 0.5
+_TO_FOLLOWER: Any = StepPlan | AdapterLoad
+_TO_LEADER: Any = int | AdapterReport  # A heartbeat is a count.
 
 
 class _Heartbeat(NamedTuple):
@@ -46,6 +48,7 @@ class FollowerConnections:
         with listener:
             self._sockets = _accept(listener, placement.rendezvous.secret, ranks)
         self._heartbeats = dict.fromkeys(self._sockets, _Heartbeat(time.monotonic(), progress=0))
+        self._reports: dict[int, Callable[[AdapterReport], None]] = {}  # By slot.
         self._store = host_store(placement.rendezvous.host)
         threading.Thread(target=self._watch, name="followers", daemon=True).start()
         self._send(self._store.port)
@@ -53,6 +56,10 @@ class FollowerConnections:
 
     def broadcast(self, plan: StepPlan) -> None:
         self._send(plan)
+
+    def load_adapter(self, load: AdapterLoad, report: Callable[[AdapterReport], None]) -> None:
+        self._reports[load.slot] = report
+        self._send(load)
 
     def progress(self) -> int | None:
         heartbeats = list(self._heartbeats.values())
@@ -83,8 +90,11 @@ class FollowerConnections:
                     reader.fill(wait=False)
                 except OSError:
                     _exit_on_loss(rank)
-                while (count := reader.take(int)) is not None:
-                    self._heartbeats[rank] = _Heartbeat(time.monotonic(), count)
+                while (message := reader.take(_TO_LEADER)) is not None:
+                    if isinstance(message, AdapterReport):
+                        self._reports[message.slot](message)
+                    else:
+                        self._heartbeats[rank] = _Heartbeat(time.monotonic(), message)
 
 
 class LeaderConnection:
@@ -93,6 +103,8 @@ class LeaderConnection:
     def __init__(self, config: EngineConfig, placement: Placement) -> None:
         host, port = placement.rendezvous.host, placement.rendezvous.port
         self.plans: queue.SimpleQueue[StepPlan] = queue.SimpleQueue()
+        self.adapter_loads: queue.SimpleQueue[AdapterLoad] = queue.SimpleQueue()
+        self._send_lock = threading.Lock()
         self.progress: Callable[[], int] = lambda: 0
         try:
             self._socket = _configured(socket.create_connection((host, port), _CONNECT_SECONDS))
@@ -106,6 +118,11 @@ class LeaderConnection:
         threading.Thread(target=self._watch, name="leader", daemon=True).start()
         self.parallel = ParallelState(config, placement, join_store(host, store_port))
 
+    def send(self, message: int | AdapterReport) -> None:
+        """Safe from any thread."""
+        with self._send_lock:
+            self._socket.sendall(wire.encode(message))
+
     def _watch(self) -> None:
         try:
             selector = selectors.DefaultSelector()
@@ -113,12 +130,15 @@ class LeaderConnection:
             due = 0.0
             while True:
                 if time.monotonic() >= due:
-                    self._socket.sendall(wire.encode(self.progress()))
+                    self.send(self.progress())
                     due = time.monotonic() + _HEARTBEAT_SECONDS
                 if selector.select(due - time.monotonic()):
                     self._reader.fill(wait=False)
-                while plan := self._reader.take(StepPlan):
-                    self.plans.put(plan)
+                while message := self._reader.take(_TO_FOLLOWER):
+                    if isinstance(message, AdapterLoad):
+                        self.adapter_loads.put(message)
+                    else:
+                        self.plans.put(message)
         except OSError:
             pass  # Whoever launched the leader reports its end.
         except BaseException:

@@ -2,9 +2,11 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from tailrace_workers.distributed.parallel_state import ParallelState
+from tailrace_workers.engine.adapter_reports import AdapterReports
 from tailrace_workers.engine.grammar_compiler import GrammarCompiler
 from tailrace_workers.engine.grammars import GrammarMatchers
 from tailrace_workers.engine.validation import validation_error
@@ -21,17 +23,20 @@ from tailrace_workers.protocol.messages import (
     StepOutputs,
 )
 from tailrace_workers.protocol.start_progress import StartProgress
-from tailrace_workers.scheduling.plan import StepPlan
+from tailrace_workers.scheduling.plan import AdapterLoad, AdapterReport, StepPlan
 from tailrace_workers.scheduling.scheduler import Scheduler
 from tailrace_workers.scheduling.sequence import finish_reason
 
-_GRAMMAR_POLL_SECONDS = 0.002
+_POLL_SECONDS = 0.002  # While all work waits for a grammar or an adapter.
 
 
 class Followers(Protocol):
     """The other ranks of a group, as its leader sees them."""
 
     def broadcast(self, plan: StepPlan) -> None: ...
+
+    def load_adapter(self, load: AdapterLoad, report: Callable[[AdapterReport], None]) -> None:
+        """`report` is called once for each of them, on any thread."""
 
     def progress(self) -> int | None:
         """A count that grows while any of them computes, or None if one does not answer."""
@@ -52,6 +57,8 @@ class Engine:
         self._runner = start_runner(config, parallel, progress)
         self._scheduler = Scheduler(self._runner.config)
         self._followers = followers
+        self._has_lora = config.max_loras > 0
+        self._adapter_reports = AdapterReports(config.ranks)
         # Followers get a plan first, so that earlier stages start on it before it runs here.
         self._scheduled: deque[StepPlan] = deque()
         self._launched: LaunchedStep | None = None
@@ -81,7 +88,7 @@ class Engine:
 
     def accept(self, commands: EngineCommands) -> None:
         for choices in commands.add_requests:
-            error = validation_error(choices, self._vocab_size, self.max_length)
+            error = validation_error(choices, self._vocab_size, self.max_length, self._has_lora)
             for request in choices.split():
                 sequence_id = request.sequence_id
                 if sequence_id in self._scheduler or sequence_id in self._compiler:
@@ -102,6 +109,8 @@ class Engine:
     def step(self) -> StepOutputs:
         """Launch the next step, and only then wait for the one before it."""
         self._enqueue_compiled()
+        if self._has_lora:
+            self._load_adapters()
         start = time.perf_counter()
         plans = self._schedule()
         new_ids = [
@@ -149,13 +158,29 @@ class Engine:
 
     def _enqueue_compiled(self) -> None:
         if self._compiler and not self._scheduler.has_work:
-            self._compiler.wait(_GRAMMAR_POLL_SECONDS)
+            self._compiler.wait(_POLL_SECONDS)
         for request, matcher in self._compiler.take_finished():
             if error := matcher.exception():
                 self.fail(request.sequence_id, str(error))
             else:
                 self._grammars.add(request.sequence_id, matcher.result())
                 self._enqueue(request)
+
+    def _load_adapters(self) -> None:
+        """Takes note of the loads that have ended, and starts those that are due."""
+        self._start_loads()
+        wait_seconds = 0 if self._scheduler.has_steps or self._outputs else _POLL_SECONDS
+        for report in self._adapter_reports.take_finished(wait_seconds):
+            for sequence_id in self._scheduler.finish_load(report):
+                self.fail(sequence_id, f"the adapter could not be loaded: {report.error}")
+            self._start_loads()
+
+    def _start_loads(self) -> None:
+        assert self._runner.adapter_loader
+        for load in self._scheduler.assign_adapters():
+            self._runner.adapter_loader.start(load, self._adapter_reports.add)
+            if self._followers:
+                self._followers.load_adapter(load, self._adapter_reports.add)
 
     def _enqueue(self, request: AddRequest) -> None:
         """A resumed sequence may turn out to be complete already."""

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import threading
 import time
 from typing import NoReturn
 
 from tailrace_workers.distributed.connections import LeaderConnection
 from tailrace_workers.engine import process
+from tailrace_workers.execution.adapter_loader import AdapterLoader
 from tailrace_workers.execution.startup import start_runner
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.placement import Placement
@@ -27,6 +29,8 @@ class Follower:
 
     def follow(self) -> NoReturn:
         """The process exits when the group breaks."""
+        if loader := self._runner.adapter_loader:
+            threading.Thread(target=self._load_adapters, args=(loader,), daemon=True).start()
         try:
             self._runner.follow(self._leader.plans)
         except Exception:
@@ -34,6 +38,10 @@ class Follower:
             time.sleep(_BLAME_DELAY_SECONDS)
             logger.exception("Rank %d failed.", self._leader.parallel.rank)
         os._exit(1)
+
+    def _load_adapters(self, loader: AdapterLoader) -> NoReturn:
+        while True:
+            loader.start(self._leader.adapter_loads.get(), self._leader.send)
 
 
 def start_follower(config: EngineConfig, placement: Placement, progress: StartProgress) -> Follower:

@@ -13,13 +13,17 @@ _RANGES = {
 }
 
 
-def validation_error(request: AddChoices, vocab_size: int, max_length: int) -> str | None:
+def validation_error(
+    request: AddChoices, vocab_size: int, max_length: int, has_lora: bool
+) -> str | None:
     """Why the engine cannot run a request, or None if it can."""
     prompt = request.prompt_token_ids
     outputs = [choice.output_token_ids for choice in request.choices.values()]
     sampling = request.sampling
     if not prompt:
         return "the prompt is empty"
+    if request.adapter and not has_lora:
+        return "this engine takes no adapters; start it with enable_lora"
     length = len(prompt) + max([sampling.max_tokens, *map(len, outputs)])
     if length > max_length:
         return f"the sequence needs {length} tokens, but this engine holds at most {max_length}"

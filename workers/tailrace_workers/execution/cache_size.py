@@ -39,11 +39,16 @@ class GpuMemory(NamedTuple):
 
 
 def cache_bytes(
-    config: EngineConfig, least: int, gpu: GpuMemory | None, local_group_ranks: int = 1
+    config: EngineConfig,
+    least: int,
+    gpu: GpuMemory | None,
+    local_group_ranks: int = 1,
+    lora_bytes: int = 0,
 ) -> int:
     """For one rank, once the weights are loaded. Those on a CPU share the default size.
 
     `least` is what one block takes with the later pools, or else `num_gpu_blocks_override` blocks.
+    On a CPU, the adapters' `lora_bytes` are not yet paged in, so they do not show as used.
     """
     if config.num_gpu_blocks_override:
         wanted = least
@@ -61,13 +66,19 @@ def cache_bytes(
     if gpu:
         _check_room(wanted, "this machine's", gpu.free - gpu.step - gpu.graphs)
     else:
-        _check_room(wanted * local_group_ranks, "this machine's", host_memory.machine_bytes())
+        needed, reserved = wanted * local_group_ranks, lora_bytes * local_group_ranks
+        _check_room(needed, "this machine's", host_memory.machine_bytes(), reserved)
         if (free := host_memory.container_free_bytes()) is not None:
-            _check_room(wanted * local_group_ranks, "this container's", free)
+            _check_room(needed, "this container's", free, reserved)
     return wanted
 
 
-def _check_room(wanted: int, whose: str, room: int) -> None:
+def _check_room(wanted: int, whose: str, room: int, lora_bytes: int = 0) -> None:
+    if wanted <= room < wanted + lora_bytes:
+        raise StartupError(
+            f"a KV cache of {_gib(wanted)} and adapters of {_gib(lora_bytes)} exceed {whose} room "
+            f"for them, {_gib(room)}; lower max_loras, max_lora_rank or kv_cache_memory_bytes"
+        )
     if wanted > room:
         raise StartupError(
             f"a KV cache of {_gib(wanted)} exceeds {whose} room for it, {_gib(room)}; "

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailrace_kernels.backend import Recorder, Replay, SelectRows
 from tailrace_kernels.cache import KVCache
+from tailrace_kernels.lora import LoraSlots
 from tailrace_workers.execution.input_buffers import BatchSize, InputBuffers
 from tailrace_workers.models.decoder import Decoder
 
@@ -36,12 +37,25 @@ class ForwardPass:
         return self._replay(size.tokens, logits_indices)
 
     def _compute(self, size: BatchSize, select_rows: SelectRows) -> Tensor:
+        if self._model.adapters:
+            lora, token_slots = self._model.adapters.slots, self._inputs.adapter_slots(size)
+            lora.assign(token_slots)
+            select_rows = partial(_select_with_slots, select_rows, lora, token_slots)
         if self._incoming is None:
             inputs = self._model.embed(self._inputs.token_ids(size))
         else:
             inputs = self._model.unpack(self._incoming[: size.tokens])
         step = self._cache.begin_step(self._inputs.batch(size))
         return self._model.forward(inputs, step, select_rows)
+
+
+def _select_with_slots(
+    select_rows: SelectRows, lora: LoraSlots, token_slots: Tensor, tensors: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """The rows that remain take their adapters along."""
+    *selected, selected_slots = select_rows([*tensors, token_slots])
+    lora.assign(selected_slots)
+    return selected
 
 
 def _select_rows(indices: Tensor | None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

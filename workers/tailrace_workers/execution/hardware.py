@@ -104,6 +104,7 @@ def scheduler_config(config: EngineConfig, parallel: ParallelState) -> Scheduler
         background_budget=_BACKGROUND_BUDGETS[device.type],
         stages=config.pipeline_parallel_size,
         cost=cost_model(config.shape, device.type),
+        max_loras=config.max_loras,
     )
 
 

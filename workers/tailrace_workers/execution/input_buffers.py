@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace_kernels.cache import AttentionBatch
+from tailrace_kernels.lora import NO_SLOT
 from tailrace_workers.execution.step_buffer import StepBuffer
 from tailrace_workers.scheduling.plan import ON_DEVICE, Chunk, Decodes, SchedulerConfig, StepPlan
 
@@ -61,6 +62,7 @@ class InputBuffers:
         self._flat_tables = self._block_tables.view(-1)
         self._table_update: tuple[Tensor, Tensor] | None = None
         self._counting = np.arange(rows, dtype=np.int32)
+        self._adapter_slots = np.full(rows, NO_SLOT, np.int32) if config.max_loras else None
         self._last_size: BatchSize | None = None
         self._last_batch: AttentionBatch | None = None
 
@@ -69,6 +71,9 @@ class InputBuffers:
         for request in plan.new_requests:
             stop = request.start + len(request.token_ids)
             self._host_tokens[request.req_index, request.start : stop] = request.token_ids
+            if self._adapter_slots is not None:
+                slot = request.adapter_slot
+                self._adapter_slots[request.req_index] = NO_SLOT if slot is None else slot
         self._write_decodes(plan.decodes)
         if plan.chunks:
             self._append_chunks(plan.chunks)
@@ -114,6 +119,10 @@ class InputBuffers:
                 only_decodes=size.only_decodes,
             )
         return self._last_batch
+
+    def adapter_slots(self, size: BatchSize) -> Tensor:
+        """[tokens], with `max_loras`. Every step writes them anew, so a pass may overwrite them."""
+        return self._buffer.adapter_slots.device[: size.tokens]
 
     def logits_indices(self, rows: int) -> Tensor:
         """The tokens whose logits are sampled, and then token 0. At most one for each sequence."""
@@ -178,3 +187,5 @@ class InputBuffers:
         buffer.token_ids.pad(size.tokens, 0)
         buffer.positions.pad(size.tokens, 0)
         buffer.table_rows.pad(size.tokens, self._spare_req_index)
+        if self._adapter_slots is not None:
+            buffer.adapter_slots.write(self._adapter_slots[buffer.table_rows.host[: size.tokens]])

@@ -11,6 +11,7 @@ from torch import Tensor
 from tailrace_kernels.backend import Backend, Recorder
 from tailrace_kernels.cache import KVCache
 from tailrace_workers.distributed.parallel_state import ParallelState
+from tailrace_workers.execution.adapter_loader import AdapterLoader
 from tailrace_workers.execution.forward import ForwardPass
 from tailrace_workers.execution.graphs import Buckets, Graphs, fitting
 from tailrace_workers.execution.input_buffers import BatchSize, InputBuffers
@@ -61,6 +62,7 @@ class ModelRunner:
         self.can_run_ahead = backend.is_asynchronous and config.stages == 1
         """Whether a step may be launched before the tokens of the last have reached the host."""
         self.graphs = Graphs(backend.device)
+        self.adapter_loader = AdapterLoader(model.adapters) if model.adapters else None
         self._buckets = Buckets.of(config) if uses_graphs else Buckets([], [], [])
         self._model = model
         self._parallel = parallel

@@ -9,6 +9,7 @@ from importlib import import_module
 import torch
 
 from tailrace_kernels.backend import Backend, Recorder, UnrecordedOperationError
+from tailrace_kernels.lora import LoraLayer, LoraShape
 from tailrace_kernels.verification.model import KernelMismatchError, KernelUses, check_all
 from tailrace_kernels.verification.verifier import Verifier
 from tailrace_workers.distributed.parallel_state import ParallelState
@@ -21,6 +22,7 @@ from tailrace_workers.execution.start_record import StartRecord
 from tailrace_workers.execution.weight_source import open_weights
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.layers import ModelContext
+from tailrace_workers.models.lora import ModelAdapters
 from tailrace_workers.models.weights import Weights
 from tailrace_workers.progress_bar import LoggedProgressBar
 from tailrace_workers.protocol.config import EngineConfig, StartupError
@@ -68,6 +70,8 @@ def load_kernels_ahead(config: EngineConfig, rank: int) -> None:
         # The group is serving on these cores.
         backend = CpuBackend(dtype, threads=1, has_experts=config.shape.has_experts)
         uses = kernel_uses.with_small_layers(config.shape, shard.layers)
+        if config.max_loras:
+            uses.lora = LoraShape((LoraLayer(inputs=1, widths=(1,)),), slots=1, max_rank=1)
         _launch_kernels(backend, config, uses, compare=False)
 
 
@@ -95,8 +99,14 @@ def _start_runner(
         )
     progress.begin("loading the weights")
     threads = hardware.loading_threads(backend, parallel.local_ranks)
-    context = ModelContext(backend, weights, parallel, config.shape, cache_shape, uses)
+    adapters = None
+    if config.max_loras:
+        adapters = ModelAdapters(config.shape, config.max_loras, config.max_lora_rank)
+    context = ModelContext(backend, weights, parallel, config.shape, cache_shape, uses, adapters)
     model = Decoder(context, threads)
+    if adapters:
+        uses.lora = adapters.shape
+        _allocate_adapters(adapters, backend, parallel)
     with compiles():
         record = StartRecord(backend, config, dtype, parallel.rank, parallel.local_ranks)
         is_checked = bool(record.get("kernels_checked"))
@@ -137,7 +147,10 @@ def _start_runner(
     pools = range(len(scheduling.pools))
     block_bytes = [cache_shape.block_bytes(pool, backend.cache_dtypes) for pool in pools]
     sizes = PoolSizes(config, scheduling, block_bytes)
-    budget = cache_size.cache_bytes(config, sizes.least_bytes, gpu, parallel.local_group_ranks)
+    lora_bytes = adapters.slots.nbytes if adapters else 0
+    budget = cache_size.cache_bytes(
+        config, sizes.least_bytes, gpu, parallel.local_group_ranks, lora_bytes
+    )
     progress.begin(_WAITING, may_spin=True)
     scheduling = sizes.divide(budget, parallel.min_over_ranks)
 
@@ -157,6 +170,19 @@ def _start_runner(
         _log_summary(config, backend, dtype)
         log_capacity(scheduling, config.max_model_len)
     return runner
+
+
+def _allocate_adapters(adapters: ModelAdapters, backend: Backend, parallel: ParallelState) -> None:
+    """Before the KV cache is sized, so that it leaves their slots room."""
+    try:
+        adapters.allocate(backend)
+    except (torch.OutOfMemoryError, OSError) as error:
+        raise StartupError(
+            "there is no memory for the adapters' slots; lower max_loras or max_lora_rank"
+        ) from error
+    if parallel.is_leader:
+        shape, mib = adapters.shape, adapters.slots.nbytes / 2**20
+        logger.info("LoRA: %d slots of rank %d take %.0f MiB.", shape.slots, shape.max_rank, mib)
 
 
 def _choose_dtype(config: EngineConfig, weights: Weights, parallel: ParallelState) -> torch.dtype:

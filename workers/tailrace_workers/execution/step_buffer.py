@@ -98,6 +98,7 @@ class StepBuffer:
         self.token_ids = self._add(np.int32, tokens)
         self.positions = self._add(np.int32, tokens)
         self.table_rows = self._add(np.int32, tokens)
+        self.adapter_slots = self._add(np.int32, tokens if config.max_loras else 0)
         new_blocks = len(config.pools) * (sequences + tokens // config.block_size) + _CACHED_BLOCKS
         self.new_blocks = self._add(np.int32, new_blocks)
         self.new_block_indices = self._add(np.int64, new_blocks)

@@ -38,6 +38,7 @@ class Decoder:
         shape, parallel = context.shape, context.parallel
         indices = parallel.shard.layers
         self.shape = shape
+        self.adapters = context.adapters
         self.progress = 0
         """Grows twice a layer, so that a long step is not taken for a freeze."""
         self._layer_input_size = each.size if (each := shape.per_layer_embeddings) else 0

@@ -65,8 +65,11 @@ class Mixture:
         self._shared = MLP(context, shared, layer) if shared else None
         self._shared_gate = None
         if shared and shared.output_gate:
-            weight = context.weights.read(f"{layer}.{shared.output_gate}.weight", 1, hidden_size)
-            self._shared_gate = context.linear(weight, Epilogue())
+            module = f"{layer}.{shared.output_gate}"
+            linear = context.linear(
+                context.weights.read(f"{module}.weight", 1, hidden_size), Epilogue()
+            )
+            self._shared_gate = context.adapted(linear, module, range(1), range(hidden_size))
             context.uses.gates.append((hidden_size, SIGMOID))
 
     def __call__(self, hidden_states: Tensor, residual: Tensor) -> Tensor:

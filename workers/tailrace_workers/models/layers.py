@@ -1,6 +1,7 @@
 """Linear layers, embeddings and norms. Each reads, and computes with, only its rank's shard."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from tailrace_kernels.linear import Activation, Epilogue, Linear, LinearShape
 from tailrace_kernels.verification.model import KernelUses
 from tailrace_kernels.weight import LinearWeight, concatenate_rows, format_of
 from tailrace_workers.distributed.parallel_state import ParallelState
+from tailrace_workers.models.lora import AdaptedPart, Matmul, ModelAdapters
 from tailrace_workers.models.weights import ShardedAxis, Weights
 from tailrace_workers.protocol.model_shape import ActivationSpec, ModelShape, Projection
 
@@ -27,10 +29,22 @@ class ModelContext(NamedTuple):
     cache: CacheShape
     uses: KernelUses
     """Each layer notes here what it asks of the backend."""
+    adapters: ModelAdapters | None = None
 
     def linear(self, weight: LinearWeight, epilogue: Epilogue) -> Linear:
         self.uses.linears.append(LinearShape.of(weight, epilogue))
         return self.backend.linear(weight, epilogue)
+
+    def adapted(self, matmul: Matmul, module: str, rows: range, columns: range) -> Matmul:
+        """With each token's LoRA update, for a matmul by that part of a module's weight."""
+        if self.adapters is None:
+            return matmul
+        return self.adapters.attach(matmul, [AdaptedPart(module, rows)], columns)
+
+    def replicated(self, module: str, outputs: int, inputs: int) -> Matmul:
+        """A small linear layer, of which every rank has all."""
+        weight = self.weights.read_matrix(f"{module}.weight", outputs, inputs)
+        return self.adapted(self.linear(weight, Epilogue()), module, range(outputs), range(inputs))
 
     def as_float32(self, tensor: Tensor) -> Tensor:
         """A copy on the backend's device, for a norm's weight."""
@@ -69,6 +83,10 @@ def _fused_rows(projection: Projection, rows: ShardedAxis) -> tuple[ShardedAxis,
     return repeats.scaled(period), runs
 
 
+def _joined(backend: Backend, linears: Sequence[Linear], rows: Tensor) -> Tensor:
+    return backend.concatenate([linear(rows) for linear in linears])
+
+
 class ColumnParallelLinear:
     """Several projections, of which each rank computes some outputs.
 
@@ -86,6 +104,7 @@ class ColumnParallelLinear:
         activation: Activation | None = None,
     ) -> None:
         parts: list[tuple[LinearWeight, Tensor | None]] = []
+        adapted_parts = []
         for projection, rows in projections:
             name = f"{module}.{projection.name}"
             stored, runs = _fused_rows(projection, rows)
@@ -94,31 +113,37 @@ class ColumnParallelLinear:
             )
             bias = context.weights.read(f"{name}.bias", stored) if has_bias else None
             parts += [(weight[run], None if bias is None else bias[run]) for run in runs]
+            adapted_parts += [AdaptedPart(name, stored.own[run]) for run in runs]
         matmuls = [list(run) for _, run in groupby(parts, key=lambda part: format_of(part[0]))]
 
         self._backend = context.backend
-        self._activation = activation if len(matmuls) > 1 else None
-        """One that no matmul's epilogue applies."""
-        self._linears = []
+        self._activation = activation if len(matmuls) > 1 or context.adapters else None
+        """One that no matmul's epilogue applies, since outputs must first be joined or updated."""
+        linears = []
         for matmul in matmuls:
             biases = [bias for _, bias in matmul if bias is not None]
             epilogue = Epilogue(
                 torch.cat(biases) if biases else None, None if self._activation else activation
             )
             weight = concatenate_rows([weight for weight, _ in matmul])
-            self._linears.append(context.linear(weight, epilogue))
+            linears.append(context.linear(weight, epilogue))
         if self._activation:
             context.uses.gates.append((len(projections[0][1].own), self._activation))
-        elif len(matmuls) > 1:
+        self._matmul: Matmul = linears[0]
+        if len(matmuls) > 1:
             widths = tuple(sum(len(weight) for weight, _ in matmul) for matmul in matmuls)
             context.uses.concatenations.append(widths)
+            self._matmul = partial(_joined, context.backend, linears)
+        if context.adapters:
+            inputs = range(context.shape.hidden_size)
+            self._matmul = context.adapters.attach(self._matmul, adapted_parts, inputs)
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
-        outputs = [linear(hidden_states) for linear in self._linears]
-        if self._activation:
-            gates, values = outputs
-            return self._backend.gate(gates, values, self._activation)
-        return outputs[0] if len(outputs) == 1 else self._backend.concatenate(outputs)
+        outputs = self._matmul(hidden_states)
+        if self._activation is None:
+            return outputs
+        gates, values = outputs.chunk(2, dim=1)
+        return self._backend.gate(gates, values, self._activation)
 
 
 class RowParallelLinear:
@@ -136,7 +161,8 @@ class RowParallelLinear:
         weight = context.weights.read_matrix(f"{name}.weight", hidden_size, inputs)
         bias = context.as_activation(read(f"{name}.bias", hidden_size)) if has_bias else None
         is_sharded = len(inputs.own) < inputs.size
-        self._linear = context.linear(weight, Epilogue(None if is_sharded else bias))
+        linear = context.linear(weight, Epilogue(None if is_sharded else bias))
+        self._linear = context.adapted(linear, name, range(hidden_size), inputs.own)
         self._bias_of_sum = bias if is_sharded else None
 
     def __call__(self, inputs: Tensor) -> Tensor:

@@ -27,7 +27,12 @@ class LayerEmbedding:
         norm_weight = context.norm_weight("model.per_layer_projection_norm", spec.size)
         self._backend = context.backend
         self._table = VocabParallelEmbedding(context, table)
-        self._projection = context.linear(projection, Epilogue())
+        self._projection = context.adapted(
+            context.linear(projection, Epilogue()),
+            "model.per_layer_model_projection",
+            rows=own.own,
+            columns=range(shape.hidden_size),
+        )
         self._projection_scale = shape.hidden_size**-0.5
         # Each of the two terms is also divided by the root of 2.
         self._norm = RMSNorm(context, norm_weight * 2**-0.5)
@@ -48,13 +53,13 @@ class LayerInputGate:
     """Turns a layer's input into an update of the residual. Every rank has all of it."""
 
     def __init__(self, context: ModelContext, spec: PerLayerEmbeddings, layer: str) -> None:
-        read, hidden_size = context.weights.read_matrix, context.shape.hidden_size
-        gate = read(f"{layer}.per_layer_input_gate.weight", spec.size, hidden_size)
-        projection = read(f"{layer}.per_layer_projection.weight", hidden_size, spec.size)
+        hidden_size = context.shape.hidden_size
         self._backend = context.backend
         self._activation = activation_of(spec.activation)
-        self._gate = context.linear(gate, Epilogue())
-        self._projection = context.linear(projection, Epilogue())
+        self._gate = context.replicated(f"{layer}.per_layer_input_gate", spec.size, hidden_size)
+        self._projection = context.replicated(
+            f"{layer}.per_layer_projection", hidden_size, spec.size
+        )
         self._norm = RMSNorm.named(context, f"{layer}.post_per_layer_input_norm")
         context.uses.gates.append((spec.size, self._activation))
 

@@ -21,7 +21,7 @@ from tailrace_workers.protocol.adapter_config import AdapterError as AdapterErro
 from tailrace_workers.protocol.adapter_targets import Target, adapter_targets
 from tailrace_workers.protocol.config import StartupError, TransientStartupError
 from tailrace_workers.protocol.messages import Adapter as Adapter
-from tailrace_workers.protocol.model_shape import ModelShape
+from tailrace_workers.protocol.model_shape import ModelShape, engine_name
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,6 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _PICKLED_WEIGHTS_FILE = "adapter_model.bin"
 _PREFIX = "base_model.model."
 _MATRIX = re.compile(r"(.+)\.lora_([AB])\.weight")
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _ENCODER = re.compile(r"(model\.)?(vision_|visual\.|audio_|multi_modal_|embed_(vision|audio))")
 _KEYS_OR_VALUES = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_proj")
 _FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -106,7 +105,7 @@ def open_adapter(
     modules, unused = {}, []
     for stem in sorted({_stem(name) for name in shapes}):
         module = stem.removeprefix(_PREFIX)
-        name = _engine_name(module, shape)
+        name = engine_name(f"{module}.", shape.renames).removesuffix(".")
         if name in modules:
             raise AdapterError(f"it has two sets of tensors for {name!r}")
         if name in targets:
@@ -174,13 +173,6 @@ def _stem(tensor: str) -> str:
     else:
         what = "only lora_A and lora_B weights are supported, without biases or modules_to_save"
     raise AdapterError(f"it has the tensor {tensor!r}, and {what}")
-
-
-def _engine_name(module: str, shape: ModelShape) -> str:
-    name = _TEXT_MODEL.sub("model.", f"{module}.")
-    for old, new in shape.renames:
-        name = name.replace(old, new)
-    return name.removesuffix(".")
 
 
 def _is_unused(name: str, shape: ModelShape) -> bool:

@@ -7,9 +7,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_hash(salt: str | None) -> bytes:
-    """What a sequence's first block is chained to. No salt can make it equal a block's hash."""
-    return bytes(32) if salt is None else hashlib.sha3_256(salt.encode()).digest()
+def root_hash(salt: str | None, adapter_digest: str | None = None) -> bytes:
+    """What a sequence's first block is chained to.
+
+    Each part has a hash function of its own, so no salt can pose as a block or as an adapter.
+    """
+    root = bytes(32) if salt is None else hashlib.sha3_256(salt.encode()).digest()
+    if adapter_digest is None:
+        return root
+    return hashlib.sha256(root + adapter_digest.encode()).digest()
 
 
 def chain_hash(previous: bytes, token_ids: Sequence[int]) -> bytes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from tailrace_workers.protocol.messages import Sampling, TokenLogprobs
+from tailrace_workers.protocol.messages import Adapter, Sampling, TokenLogprobs
 from tailrace_workers.scheduling.cost import CostModel
 
 ON_DEVICE = -1
@@ -51,6 +51,7 @@ class SchedulerConfig:
     stages: int = 1
     """The pipeline parallel size."""
     cost: CostModel = field(default_factory=CostModel)
+    max_loras: int = 0
 
     @property
     def cache_tokens(self) -> int:
@@ -80,6 +81,19 @@ class NewRequest(NamedTuple):
     """The prompt's tokens before it are in the KV cache, and no penalty needs them."""
     has_grammar: bool = False
     """`sampling` comes without it."""
+    adapter_slot: int | None = None
+
+
+class AdapterLoad(NamedTuple):
+    """For every rank, beside its steps. No plan uses the slot until all have reported."""
+
+    slot: int
+    adapter: Adapter
+
+
+class AdapterReport(NamedTuple):
+    slot: int
+    error: str | None
 
 
 @dataclass

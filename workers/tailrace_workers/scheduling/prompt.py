@@ -2,11 +2,12 @@
 
 from array import array
 
-from tailrace_workers.scheduling.blocks import chain_hash, root_hash
+from tailrace_workers.scheduling.blocks import chain_hash
 
 
 class Prompt:
-    def __init__(self, token_ids: list[int], cache_salt: str | None, block_size: int) -> None:
+    def __init__(self, token_ids: list[int], root: bytes, block_size: int) -> None:
+        """`root` is a `root_hash`."""
         # An array, since the garbage collector would visit every element of a list.
         self.token_ids = array("i", token_ids)
         self.block_size = block_size
@@ -17,7 +18,7 @@ class Prompt:
         """Its choices that are in the waiting queue."""
         self.has_logprobs = False
         """Whether any of its choices asked for prompt logprobs."""
-        self._hashes = [root_hash(cache_salt)]
+        self._hashes = [root]
 
     def block_hash(self, index: int) -> bytes:
         """Of a full block. Index -1 gives what the first is chained to."""

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import NamedTuple
 
+from tailrace_workers.scheduling.adapter_slots import AdapterSlots
 from tailrace_workers.scheduling.plan import SchedulerConfig, StepPlan
 from tailrace_workers.scheduling.pools import CachePools, Hit
 from tailrace_workers.scheduling.sequence import PriorityKey, Sequence
@@ -31,15 +32,24 @@ class _Prefill(NamedTuple):
 class RunningSequences:
     """A sequence only ever preempts those after it, from the last. They go back to `waiting`."""
 
-    def __init__(self, config: SchedulerConfig, pools: CachePools, waiting: WaitingQueue) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        pools: CachePools,
+        waiting: WaitingQueue,
+        adapters: AdapterSlots,
+    ) -> None:
         self._config = config
         self._pools = pools
         self._waiting = waiting
+        self._adapters = adapters
+        self._displaced: list[Sequence] = []
         self._free_req_indices = list(reversed(range(config.max_running)))
         self._prefills: dict[Sequence, _Prefill] = {}  # Those that are done are dropped when met.
         self.ordered: list[Sequence] = []
         """By priority key."""
         self.by_id: dict[int, Sequence] = {}
+        """Also those that are displaced, until `hold_displaced`."""
         self.by_req_index: dict[int, Sequence] = {}
         """Also those that have ended, for as long as a step in flight uses them."""
 
@@ -97,7 +107,7 @@ class RunningSequences:
 
     def end(self, sequence_id: int) -> None:
         if sequence := self.by_id.pop(sequence_id, None):
-            self.ordered.remove(sequence)
+            (self._displaced if sequence in self._displaced else self.ordered).remove(sequence)
             sequence.has_ended = True
             sequence.decode_until = 0
             self.free_unless_in_flight(sequence)
@@ -109,6 +119,23 @@ class RunningSequences:
             self._prefills.pop(sequence, None)
             del self.by_req_index[sequence.req_index]
             self._free_req_indices.append(sequence.req_index)
+            if sequence.has_ended:
+                self._adapters.release(sequence)
+
+    def displace(self, sequence: Sequence) -> None:
+        """Its adapter must leave its slot, so no further plan has it."""
+        if not sequence.has_ended and sequence not in self._displaced:
+            self.ordered.remove(sequence)
+            self._displaced.append(sequence)
+
+    def hold_displaced(self) -> int:
+        """Preempts those whose steps have ended, and counts them."""
+        idle = [each for each in self._displaced if not each.steps_in_flight]
+        for sequence in idle:
+            self._displaced.remove(sequence)
+            self._stop(sequence)
+            self._adapters.hold(sequence)
+        return len(idle)
 
     def _allocate(
         self, sequence: Sequence, tables: list[Table], after: PriorityKey, plan: StepPlan
@@ -175,13 +202,16 @@ class RunningSequences:
         if has_ended_in_flight or self.ordered[-1].steps_in_flight:
             return False
         sequence = self.ordered.pop()
+        self._stop(sequence)
+        self._waiting.add(sequence)
+        plan.preemptions += 1
+        return True
+
+    def _stop(self, sequence: Sequence) -> None:
         del self.by_id[sequence.id]
         self.free_unless_in_flight(sequence)
         cached = sequence.committed if self._config.prefix_caching else 0
         sequence.computed = cached - cached % self._config.block_size
-        self._waiting.add(sequence)
-        plan.preemptions += 1
-        return True
 
 
 def _release(tables: list[Table]) -> None:

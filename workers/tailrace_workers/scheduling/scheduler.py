@@ -10,7 +10,15 @@ from tailrace_workers.protocol.messages import (
     SchedulerStats,
     SequenceOutput,
 )
-from tailrace_workers.scheduling.plan import SchedulerConfig, StepPlan, StepResult
+from tailrace_workers.scheduling.adapter_slots import AdapterSlots
+from tailrace_workers.scheduling.blocks import root_hash
+from tailrace_workers.scheduling.plan import (
+    AdapterLoad,
+    AdapterReport,
+    SchedulerConfig,
+    StepPlan,
+    StepResult,
+)
 from tailrace_workers.scheduling.planner import StepPlanner
 from tailrace_workers.scheduling.pools import CachePools
 from tailrace_workers.scheduling.prompt import Prompt
@@ -21,7 +29,7 @@ from tailrace_workers.scheduling.waiting_queue import WaitingQueue
 
 class _LastPrompt(NamedTuple):
     token_ids: list[int]
-    cache_salt: str | None
+    root: bytes
     prompt: Prompt
 
 
@@ -30,7 +38,9 @@ class Scheduler:
         self._config = config
         self._pools = CachePools(config)
         self._waiting = WaitingQueue()
-        self._running = RunningSequences(config, self._pools, self._waiting)
+        self._adapters = AdapterSlots(config.max_loras)
+        self._running = RunningSequences(config, self._pools, self._waiting, self._adapters)
+        self._unreported_preemptions = 0
         self._in_flight: deque[StepPlan] = deque()
         self._arrivals = itertools.count()
         self._last_prompt: _LastPrompt | None = None
@@ -38,17 +48,26 @@ class Scheduler:
         self._last_commit_offset = int(any(pool.holds_states for pool in config.pools))
 
     def __contains__(self, sequence_id: int) -> bool:
-        return sequence_id in self._running.by_id or sequence_id in self._waiting
+        return (
+            sequence_id in self._running.by_id
+            or sequence_id in self._waiting
+            or sequence_id in self._adapters
+        )
 
     @property
     def has_work(self) -> bool:
+        return self.has_steps or bool(self._adapters)
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it has any work but sequences that wait for their adapters."""
         return bool(self._running.by_req_index or self._waiting)
 
     @property
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
             running=len(self._running.ordered),
-            waiting=len(self._waiting),
+            waiting=len(self._waiting) + len(self._adapters),
             kv_cache_usage=self._pools.usage,
         )
 
@@ -76,20 +95,47 @@ class Scheduler:
             has_plain_outputs=sampling.logprobs is None and sampling.grammar is None,
             length=length,
             num_known=length,
+            adapter=request.adapter,
         )
         sequence.prompt.has_logprobs |= sampling.prompt_logprobs is not None
         cached_blocks = min(sequence.prompt.cached_on_arrival, sequence.reusable_blocks)
         sequence.computed = cached_blocks * self._config.block_size
-        self._waiting.add(sequence)
+        if sequence.adapter:
+            self._adapters.hold(sequence)
+        else:
+            self._waiting.add(sequence)
 
     def remove(self, sequence_id: int) -> None:
         """End a sequence, whatever its state. An id that has already ended is ignored."""
-        self._waiting.discard(sequence_id)
+        if sequence := self._waiting.discard(sequence_id):
+            self._adapters.release(sequence)
+        self._adapters.discard(sequence_id)
         self._running.end(sequence_id)
+
+    def assign_adapters(self) -> list[AdapterLoad]:
+        """With `max_loras`, it comes before each `schedule`. Each load needs a `finish_load`."""
+        self._unreported_preemptions += self._running.hold_displaced()
+        if not self._adapters.has_changed:
+            return []
+        assignment = self._adapters.assign()
+        for sequence in assignment.ready:
+            self._waiting.add(sequence)
+        for sequence in assignment.displaced:
+            if not sequence.has_ended and self._waiting.discard(sequence.id):
+                self._adapters.hold(sequence)
+            else:
+                self._running.displace(sequence)
+        return assignment.loads
+
+    def finish_load(self, report: AdapterReport) -> list[int]:
+        """Returns the sequences that cannot run, which the caller must `remove`."""
+        return self._adapters.finish_load(report.slot, has_failed=report.error is not None)
 
     def schedule(self) -> StepPlan:
         """Unless it is empty, a plan is in flight until its `commit`. More may follow meanwhile."""
         plan = StepPlanner(self._config, self._running, self._waiting).plan()
+        plan.preemptions += self._unreported_preemptions
+        self._unreported_preemptions = 0
         if plan.num_sequences:
             self._in_flight.append(plan)
         return plan
@@ -123,15 +169,16 @@ class Scheduler:
         return PlainOutputs(plain_ids, plain_tokens), [output for output in full if output]
 
     def _prompt_of(self, request: AddRequest) -> Prompt:
-        token_ids, salt, last = request.prompt_token_ids, request.cache_salt, self._last_prompt
-        if last and last.token_ids is token_ids and last.cache_salt == salt:
+        token_ids, last = request.prompt_token_ids, self._last_prompt
+        root = root_hash(request.cache_salt, request.adapter.digest if request.adapter else None)
+        if last and last.token_ids is token_ids and last.root == root:
             return last.prompt
-        prompt = Prompt(token_ids, salt, self._config.block_size)
+        prompt = Prompt(token_ids, root, self._config.block_size)
         # Prompt logprobs need the whole prompt computed, and the other choices wait for them.
         if self._config.prefix_caching and request.sampling.prompt_logprobs is None:
             hit = self._pools.find_cached_prefix(prompt.block_hash, prompt.num_full_blocks)
             prompt.cached_on_arrival = hit.boundary
-        self._last_prompt = _LastPrompt(token_ids, salt, prompt)
+        self._last_prompt = _LastPrompt(token_ids, root, prompt)
         return prompt
 
     def _commit_sequence(

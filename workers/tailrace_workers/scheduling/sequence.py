@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tailrace_workers.protocol.messages import BACKGROUND, Sampling
+from tailrace_workers.protocol.messages import BACKGROUND, Adapter, Sampling
 from tailrace_workers.scheduling.blocks import BlockPool, chain_hash
 from tailrace_workers.scheduling.plan import ON_DEVICE, Chunk, Decodes, NewRequest
 from tailrace_workers.scheduling.prompt import Prompt
@@ -62,6 +62,9 @@ class Sequence:
     """The leading columns of its tables that plans have told the runner of."""
     output_hashes: list[bytes] = field(default_factory=list)
     """Of the blocks after the prompt's full ones."""
+    adapter: Adapter | None = None
+    adapter_slot: int | None = None
+    """Where its adapter is, while it is a user of that slot."""
 
     @property
     def priority(self) -> int:
@@ -143,6 +146,7 @@ class Sequence:
             sampling=self.sampling._replace(grammar=None) if has_grammar else self.sampling,
             start=start,
             has_grammar=has_grammar,
+            adapter_slot=self.adapter_slot,
         )
 
     def take_chunk(self, tokens: int) -> Chunk:

@@ -26,11 +26,12 @@ class WaitingQueue:
         self._by_arrival.push(sequence)
         self._by_size.push(sequence)
 
-    def discard(self, sequence_id: int) -> None:
+    def discard(self, sequence_id: int) -> Sequence | None:
         if sequence := self._sequences.pop(sequence_id, None):
             sequence.prompt.num_waiting -= 1
             self._by_arrival.compact()
             self._by_size.compact()
+        return sequence
 
     def first(self) -> Sequence | None:
         return self._by_arrival.top()
