@@ -1,8 +1,9 @@
 """Compiles every kernel that a start would, for several architectures and with no GPU.
 
 The start-up check runs on real shapes, through Triton's own choice of variants, with launches and
-comparisons left out. A line is printed for each variant. The exit status is 1 if one needs more
-shared memory than its architecture has, spills registers on sm_90, or misses the tensor cores.
+comparisons left out. A model with narrow weights also has an FP8 cache and LoRA. A line is printed
+for each variant. The exit status is 1 if one needs more shared memory than its architecture has,
+spills registers on sm_90, or misses the tensor cores.
 """
 
 import argparse
@@ -22,12 +23,14 @@ os.environ.update(TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1")
 
 import torch
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from gpu_check.kernel_uses import kernel_uses
-from gpu_check.shapes import NAMES, named_shape
-from tailrace_kernels.gpu import backend
+from gpu_check.shapes import FORMATS, NAMES, named_shape
+from tailrace_kernels.gpu.backend import TritonBackend
+from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.verification.model import check_all
 from tailrace_kernels.verification.verifier import Verifier
 
@@ -48,18 +51,28 @@ class Launch(NamedTuple):
     arguments: dict[str, Any]
 
 
-def launches(start: Start) -> list[Launch]:
+def launches(start: Start, capability: int) -> list[Launch]:
     found = []
 
     def note(function: triton.JITFunction, *, grid: object, warmup: bool, **arguments: Any) -> None:
         found.append(Launch(start, function, arguments))
 
-    uses, dtype = kernel_uses(named_shape(start.model)), getattr(torch, start.dtype)
-    with mock.patch.object(backend, "_INTERPRETER_SMS", _H100_SMS):  # Default tilings follow it.
-        ours = backend.TritonBackend(torch.device("cpu"), dtype, start.batch_invariant)
-    with mock.patch.object(triton.JITFunction, "run", note):
+    shape, dtype = named_shape(start.model), getattr(torch, start.dtype)
+    is_narrow = shape.quantization is not None
+    uses = kernel_uses(shape, with_lora=is_narrow)
+    card = Card(_H100_SMS, capability, SHARED_KIB[capability] * 1024)  # Default tilings follow it.
+    with mock.patch.object(Card, "of", lambda _: card):
+        ours = TritonBackend(torch.device("cpu"), dtype, start.batch_invariant, is_narrow)
+    with (
+        mock.patch.object(triton.JITFunction, "run", note),
+        mock.patch.object(torch, "_scaled_mm", _unfilled_product),
+    ):
         check_all(Verifier(ours, use_reference=False), uses)
     return found
+
+
+def _unfilled_product(left: Tensor, right: Tensor, out_dtype: torch.dtype, **_: Tensor) -> Tensor:
+    return torch.empty(len(left), right.shape[1], dtype=out_dtype)
 
 
 def compiled(launch: Launch, capability: int) -> CompiledKernel:
@@ -97,7 +110,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--capabilities", nargs="+", type=int, choices=SHARED_KIB, default=list(SHARED_KIB))
-    add("--models", nargs="+", choices=NAMES, default=NAMES)
+    narrow = [f"{model}:{each}" for model in ("8B", "30B-A3B") for each in FORMATS]
+    add("--models", nargs="+", choices=[*NAMES, *narrow], default=[*NAMES, *narrow])
     add("--kernels", nargs="+", help="Only these, as the lines name them.")
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     add("--brief", action="store_true", help="Except for sm_90, one variant of each kernel.")
@@ -107,7 +121,8 @@ def main() -> None:
 
     seen, named, has_failed = set(), set(), False
     for start in map(Start._make, product(options.models, options.dtypes, (False, True))):
-        for launch, capability in product(launches(start), options.capabilities):
+        targets = [(each, sm) for sm in options.capabilities for each in launches(start, sm)]
+        for launch, capability in targets:
             name = launch.function.__name__
             if options.kernels and name not in options.kernels:
                 continue
@@ -123,7 +138,7 @@ def main() -> None:
             has_failed |= bool(found)
             mode = "invariant" if start.batch_invariant else "default"
             print(
-                f"sm_{capability:<3} {name:<18} {start.model:<11} {start.dtype:<8} {mode:<9} "
+                f"sm_{capability:<3} {name:<25} {start.model:<17} {start.dtype:<8} {mode:<9} "
                 f"{kernel.metadata.num_warps:>2} warps, {registers:>3} registers, "
                 f"{spills:>3} bytes spilled, {kernel.metadata.shared / 1024:>3.0f} KiB shared",
                 f"FAILED: {found}" if found else "ok",

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-_TOTAL_SECONDS = 460
+_TOTAL_SECONDS = 570
 
 
 def main() -> None:

@@ -114,13 +114,13 @@ def _serve_undisturbed(scale: Scale, shape: ModelShape) -> str | None:
 
 
 @contextlib.contextmanager
-def undisturbed(scale: Scale) -> Iterator[None]:
+def undisturbed(scale: Scale, may_wait: bool = False) -> Iterator[None]:
     """Raises if Triton compiles meanwhile, or if the host waits for the GPU."""
     compiled = []
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, triton.knobs.runtime, "jit_post_compile_hook", None)
         triton.knobs.runtime.jit_post_compile_hook = lambda **call: compiled.append(call["repr"])
-        if scale.device.type == "cuda":
+        if scale.device.type == "cuda" and not may_wait:
             undo.callback(torch.cuda.set_sync_debug_mode, "default")
             torch.cuda.set_sync_debug_mode("error")  # Waiting for an event stays allowed.
         yield

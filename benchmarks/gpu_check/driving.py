@@ -3,6 +3,7 @@
 import dataclasses
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
 from unittest import mock
 
@@ -13,6 +14,7 @@ from tailrace_workers.engine.core import Engine
 from tailrace_workers.execution import startup
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.messages import (
+    Adapter,
     AddChoices,
     Choice,
     EngineCommands,
@@ -101,16 +103,26 @@ def random_prompt(rng: random.Random, shape: ModelShape, length: int) -> list[in
     return rng.choices(range(3, shape.vocab_size), k=length)
 
 
-def add_requests(engine: Engine, requests: list[Request]) -> None:
+def add_requests(
+    engine: Engine, requests: list[Request], adapters: Sequence[Adapter | None] = (None,)
+) -> None:
+    """The requests take the `adapters` in turn."""
     added = [
-        AddChoices({index: Choice(sampling.choice, [])}, prompt, sampling)
+        AddChoices(
+            {index: Choice(sampling.choice, [])},
+            prompt,
+            sampling,
+            adapter=adapters[index % len(adapters)],
+        )
         for index, (prompt, sampling) in enumerate(requests)
     ]
     engine.accept(EngineCommands(added, aborts=[]))
 
 
-def run(engine: Engine, requests: list[Request]) -> list[list[SequenceOutput]]:
-    add_requests(engine, requests)
+def run(
+    engine: Engine, requests: list[Request], adapters: Sequence[Adapter | None] = (None,)
+) -> list[list[SequenceOutput]]:
+    add_requests(engine, requests, adapters)
     outputs = defaultdict(list)
     while engine.has_work:
         for output in engine.step().outputs:

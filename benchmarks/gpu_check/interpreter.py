@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import torch
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 
@@ -19,10 +20,17 @@ def sum_dots_in_order() -> None:
     """
 
     def dot(left: TensorHandle, right: TensorHandle, acc: TensorHandle, *_: object) -> TensorHandle:
-        rows, columns, total = left.data.astype(float), right.data.astype(float), acc.data
+        rows, columns, total = _values(left), _values(right), acc.data
         for start in range(0, rows.shape[-1], 16):
             products = rows[..., start : start + 16] @ columns[..., start : start + 16, :]
             total = (total + products).astype(np.float32)
         return TensorHandle(total, acc.dtype.scalar)
 
     interpreter_builder.create_dot = dot
+
+
+def _values(tensor: TensorHandle) -> np.ndarray:
+    """The interpreter holds FP8 numbers as their bytes."""
+    if not tensor.dtype.is_fp8():
+        return tensor.data.astype(float)
+    return torch.tensor(tensor.data).view(torch.float8_e4m3fn).double().numpy()

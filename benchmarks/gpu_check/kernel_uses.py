@@ -14,25 +14,26 @@ from tailrace_workers.distributed.sharding import shard_of
 from tailrace_workers.execution.cache_layout import cache_shape
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.layers import ModelContext
-from tailrace_workers.models.weights import ShardedAxis, read_floats
+from tailrace_workers.models.lora import ModelAdapters
+from tailrace_workers.models.quantization.dummy import QuantizedDummyWeights
+from tailrace_workers.models.weights import DummyWeights, ShardedAxis
 from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
 
 _META = torch.device("meta")
 
 
-class _MetaWeights:
-    def has(self, name: str) -> bool:
-        return False
+class _MetaWeights(DummyWeights):
+    def generator(self, name: str) -> torch.Generator:
+        return torch.Generator()
 
     def read(self, name: str, *axes: int | ShardedAxis) -> Tensor:
         sizes = [len(ShardedAxis.of(axis).own) for axis in axes]
         return torch.ones(sizes) if len(sizes) == 1 else torch.empty(sizes, device=_META)
 
-    def read_matrix(self, name: str, *axes: int | ShardedAxis, transposed: bool = False) -> Tensor:
-        return read_floats(self, name, axes, transposed)
 
-
-def kernel_uses(shape: ModelShape, tensor_parallel_size: int = 1) -> KernelUses:
+def kernel_uses(
+    shape: ModelShape, tensor_parallel_size: int = 1, with_lora: bool = False
+) -> KernelUses:
     """Those of the first rank."""
     # A head of its own would have the embedding's shape.
     shape = replace(shape, decoder_layers=_distinct_layers(shape), tied_embeddings=True)
@@ -43,7 +44,13 @@ def kernel_uses(shape: ModelShape, tensor_parallel_size: int = 1) -> KernelUses:
     uses = KernelUses(shape.hidden_size, shape.vocab_size)
     backend = TritonBackend(_META, torch.bfloat16)
     cache = cache_shape(config, shard, config.max_model_len)
-    Decoder(ModelContext(backend, _MetaWeights(), alone, shape, cache, uses))
+    weights = _MetaWeights(_META)
+    if shape.quantization:
+        weights = QuantizedDummyWeights(weights, shape.quantization)
+    adapters = ModelAdapters(shape, 4, 16) if with_lora else None
+    Decoder(ModelContext(backend, weights, alone, shape, cache, uses, adapters))
+    if adapters:
+        uses.lora = adapters.shape
     return uses
 
 

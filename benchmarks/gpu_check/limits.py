@@ -11,6 +11,7 @@ from torch.nn import functional
 from gpu_check.driving import Request
 from gpu_check.scale import Scale
 from gpu_check.timing import device_seconds
+from tailrace_workers.models.quantization.stored import BITS
 from tailrace_workers.protocol.model_shape import ModelShape
 
 
@@ -37,15 +38,18 @@ def weight_bytes(shape: ModelShape) -> float:
 
 
 def decode_bytes(shape: ModelShape, context: int, tokens: int = 1) -> float:
-    """The 16-bit matrices that a step of so many tokens must read, and `context` cached tokens."""
-    weights = _layer_weights(shape, tokens) + _head_weights(shape)
-    return 2 * weights + context * _cached_bytes(shape)
+    """The matrices that a step of so many tokens must read, and `context` cached tokens."""
+    bits = BITS[shape.quantization.schemes[0].encoding] if shape.quantization else 16
+    weights = _layer_weights(shape, tokens) * bits / 8 + 2 * _head_weights(shape)
+    return weights + context * _cached_bytes(shape)
 
 
 def least_seconds(shape: ModelShape, requests: Sequence[Request], rates: Rates) -> float:
     """The arithmetic, or reading the weights in each step if that is slower, and the KV reads."""
     operations = cached_tokens = 0
     active_weights = _layer_weights(shape, tokens=1)
+    if shape.quantization and shape.quantization.schemes[0].fp8_inputs:
+        active_weights /= 2  # Tensor cores multiply FP8 at twice the rate.
     query_width = sum(layer.query_heads * layer.head_size for layer in shape.layers)
     for prompt, sampling in requests:
         length, decodes = len(prompt), sampling.max_tokens - 1

@@ -18,7 +18,17 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_check import correctness, families, groups, invariance, kernels, restart, serving, speed
+from gpu_check import (
+    correctness,
+    families,
+    formats,
+    groups,
+    invariance,
+    kernels,
+    restart,
+    serving,
+    speed,
+)
 from gpu_check.correctness import Rows
 from gpu_check.interpreter import skip_overflow_checks, sum_dots_in_order
 from gpu_check.limits import weight_bytes
@@ -46,6 +56,7 @@ def by_name(scale: Scale, folder: Path) -> dict[str, Section]:
     sections = {
         "kernels": Section(kernels.parts(scale), is_parallel=True),
         "families": Section(families.parts(scale), is_parallel=True),
+        "formats": Section(formats.parts(scale), is_parallel=True),
     }
     for check in (correctness.engine, invariance.invariance, groups.group, speed.sampling):
         sections[check.__name__] = Section([partial(check, scale)])
@@ -57,6 +68,9 @@ def by_name(scale: Scale, folder: Path) -> dict[str, Section]:
             [partial(serving.mixture, scale, model, folder)],
             skip_reason=None if fits else f"its weights take {weight_bytes(shape) / 2**30:.0f} GiB",
         )
+    for format_name in ("fp8", "int4"):
+        model = f"{list(scale.models)[-1]}:{format_name}"
+        sections[f"serving-{model}"] = Section([partial(serving.narrow, scale, model, folder)])
     for measure, arguments, skip_below_seconds in [
         (serving.serving, (folder,), None),
         (speed.attention, (), 20),

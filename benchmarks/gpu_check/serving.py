@@ -16,6 +16,7 @@ from gpu_check.correctness import Rows
 from gpu_check.driving import Request, add_requests, make_engine, random_prompt
 from gpu_check.limits import Rates, decode_bytes, least_seconds, measure_rates
 from gpu_check.scale import Scale
+from gpu_check.shapes import in_format
 from gpu_check.timing import GraphClock, one_phase_a_line
 from tailrace_workers.engine.core import Engine
 from tailrace_workers.engine.process import keep_collector_out_of_steps
@@ -27,7 +28,8 @@ _PROFILED_KERNELS = 12
 
 # On an H100.
 _BANDWIDTH_TARGETS = {"8B": "84%", "1B": "68%"}
-_THROUGHPUT_TARGETS = {"8B": "17500", "1B": "75000"}
+_THROUGHPUT_TARGETS = {"8B": "17500", "1B": "75000", "8B:fp8": "26000"}
+_BATCH_1_TARGETS = {"8B:int4": "330"}
 _IDLE_TARGET = "under 3%"
 _COST_TARGET = "under 5%"
 
@@ -81,6 +83,14 @@ def mixture(scale: Scale, name: str, folder: Path) -> Rows:
         yield f"{name}: by kernel, {workload.scaled(scale)}", partial(bench.profile, workload)
 
 
+def narrow(scale: Scale, name: str, folder: Path) -> Rows:
+    """`name` is a model, a colon and a format."""
+    bench = _Bench(scale, name, folder, batch_invariant=False)
+    for workload in (_ALONE, _EVEN):
+        yield f"{name}: {workload.scaled(scale)}", partial(bench.measure, workload)
+    yield f"{name}: by kernel, {_ALONE.scaled(scale)}", partial(bench.profile, _ALONE)
+
+
 def invariant(scale: Scale, name: str, folder: Path) -> Rows:
     """The cost is against the figures that `serving` has left in `folder`."""
     bench = _Bench(scale, name, folder, batch_invariant=True)
@@ -92,7 +102,10 @@ def invariant(scale: Scale, name: str, folder: Path) -> Rows:
 class _Bench:
     def __init__(self, scale: Scale, name: str, folder: Path, batch_invariant: bool) -> None:
         self._scale, self._name, self._folder = scale, name, folder
-        self._shape = (scale.models | scale.mixtures)[name]
+        model, _, format_name = name.partition(":")
+        self._shape = (scale.models | scale.mixtures)[model]
+        if format_name:
+            self._shape = in_format(self._shape, format_name)
         self._batch_invariant = batch_invariant
         self._runs = 0
         self._start_times = ""
@@ -149,6 +162,7 @@ class _Bench:
                 figures[0] += _target(_THROUGHPUT_TARGETS.get(self._name))
                 figures[2] += _target(_IDLE_TARGET)
             elif workload == _ALONE:
+                figures[0] += _target(_BATCH_1_TARGETS.get(self._name))
                 figures[1] += _target(_BANDWIDTH_TARGETS.get(self._name))
         elif default_rate.exists():
             cost = 1 - rate / json.loads(default_rate.read_text())

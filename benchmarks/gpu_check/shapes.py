@@ -1,6 +1,7 @@
 """The shapes of models: a few that need no transformers, and any that a config.json gives."""
 
 import sys
+from dataclasses import replace
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
@@ -14,6 +15,7 @@ from tailrace_workers.protocol.model_shape import (
     RopeScaling,
     RopeSpec,
 )
+from tailrace_workers.protocol.quantization import Quantization, Scheme
 
 _SILU = ActivationSpec("silu")
 
@@ -99,8 +101,28 @@ _CONFIGS: dict[str, dict[str, Any]] = {
 NAMES = (*_BUILT, *_CONFIGS)
 
 
+FORMATS = {
+    "fp8": Scheme("fp8", fp8_inputs=True),
+    "fp8-block": Scheme("fp8", 128, block_rows=128, fp8_inputs=True),
+    "int8": Scheme("int8"),
+    "int4": Scheme("int4", 128),
+    "int4-g32": Scheme("int4", 32),
+    "awq": Scheme("int4", 128, has_zeros=True),
+    "mxfp4": Scheme("fp4", 32),
+    "nvfp4": Scheme("fp4", 16),
+}
+
+
+def in_format(shape: ModelShape, format_name: str) -> ModelShape:
+    """Every layer but the head is in one of `FORMATS`."""
+    return replace(shape, quantization=Quantization("compressed-tensors", (FORMATS[format_name],)))
+
+
 def named_shape(name: str) -> ModelShape:
-    return _BUILT.get(name) or read_shape(name, _CONFIGS[name])
+    """One of `NAMES`, perhaps with a colon and one of `FORMATS`."""
+    name, _, format_name = name.partition(":")
+    shape = _BUILT.get(name) or read_shape(name, _CONFIGS[name])
+    return in_format(shape, format_name) if format_name else shape
 
 
 def read_shape(name: str, config: dict[str, Any]) -> ModelShape:

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tailrace_workers.protocol.model_shape import ModelShape
 
-_KERNELS = ("matmul", "experts", "attention_decode", "attention_prefill", "sample")
+_KERNELS = (
+    "matmul",
+    "quantized_matmul",
+    "experts",
+    "attention_decode",
+    "attention_prefill",
+    "sample",
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("models", nargs="*", help="A config.json, or a shape's name. By default: 1B 8B 30B-A3B.")
     add("--kernels", nargs="+", choices=_KERNELS, default=_KERNELS)
+    add("--formats", nargs="+", default=[], help="Also each model in these, such as fp8 or int4.")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="By default, bfloat16.")
     add("--tensor-parallel-size", type=int, default=1, help="Tune one rank's part of each model.")
     add("--output", type=Path, help="By default, the table that the backend reads on this GPU.")
@@ -60,18 +68,20 @@ def main() -> None:
     import torch  # Triton must see the environment first.
 
     from gpu_check.scale import FULL, SMALL
-    from gpu_tune.cases import Card, cases_of
+    from gpu_check.shapes import FORMATS, in_format
+    from gpu_tune.cases import cases_of
     from gpu_tune.sweep import sweep
+    from tailrace_kernels.gpu.card import Card
     from tailrace_kernels.gpu.tilings import Tilings, table_path
 
     scale, ranks = SMALL if options.small else FULL, options.tensor_parallel_size
     models = [*map(_read_shape, options.models)] or (scale.models | scale.mixtures).values()
     if not all(1 <= ranks <= model.fewest_heads for model in models):
         parser.error("--tensor-parallel-size must be from 1 to the number of query heads")
-    machine, card = scale.describe_machine(), Card(num_sms=4, shared_bytes=99 * 1024)
-    if not options.small:
-        properties = torch.cuda.get_device_properties(scale.device)
-        card = Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    if unknown := set(options.formats) - set(FORMATS):
+        parser.error(f"unknown formats {sorted(unknown)}; there are {list(FORMATS)}")
+    models = [*models, *(in_format(model, each) for model in models for each in options.formats)]
+    machine, card = scale.describe_machine(), Card.of(scale.device)
     path = options.output or table_path(scale.device)
     if cause := _why_unwritable(path):  # Before the sweep, which takes minutes.
         parser.error(f"{path} cannot be written: {cause}. Choose another with --output")

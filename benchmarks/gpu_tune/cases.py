@@ -20,8 +20,9 @@ from gpu_check.operations import (
 )
 from gpu_check.scale import Scale
 from tailrace_kernels.experts import ExpertWeights
-from tailrace_kernels.gpu import attention, experts, matmul, sampling
+from tailrace_kernels.gpu import attention, experts, matmul, quantized_tilings, sampling
 from tailrace_kernels.gpu.backend import TritonBackend
+from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.tilings import Key
 from tailrace_kernels.linear import Epilogue
 from tailrace_kernels.verification.attention import (
@@ -34,16 +35,11 @@ from tailrace_kernels.verification.experts import check_experts
 from tailrace_kernels.verification.linear import check_linear
 from tailrace_kernels.verification.sampling import check_sampling
 from tailrace_kernels.verification.verifier import Verifier
+from tailrace_kernels.weight import LinearWeight, WeightFormat
 from tailrace_workers.protocol.model_shape import ModelShape
 
 _SAMPLING_ROWS = [2**power for power in range(11)]
 _UNCACHED_BYTES = 200 * 2**20  # More than an L2 cache holds.
-
-
-class Card(NamedTuple):
-    num_sms: int
-    shared_bytes: int
-    """The most that one program can have."""
 
 
 @dataclass(frozen=True)
@@ -109,13 +105,28 @@ class Matmul(Case):
         """Copies of the weight take turns, so that it comes from memory, as in a model."""
         torch.manual_seed(0)
         backend, shape = self._backend(tiling), self.case.shape
-        weight = noise(backend, self.case.weight_rows(shape.outputs), shape.inputs)
-        weight /= math.sqrt(shape.inputs)
+        size = self.case.weight_rows(shape.outputs), shape.inputs
+        weight = _random_matrix(backend, shape.format, *size)
         rows = noise(backend, self.case.tokens, shape.inputs)
-        copies = min(math.ceil(_UNCACHED_BYTES / weight.nbytes), 20)
+        copies = min(
+            math.ceil(_UNCACHED_BYTES / math.prod(size) * (2 if shape.format else 0.5)), 20
+        )
         epilogue = Epilogue(activation=shape.activation)
         layers = cycle([backend.linear(weight, epilogue) for _ in range(copies)])
         return [lambda: next(layers)(rows)]
+
+
+@dataclass(frozen=True)
+class QuantizedMatmul(Matmul):
+    @property
+    def entry(self) -> tuple[str, Key]:
+        return "quantized_matmul", self._on(Card.of(self.device)).key
+
+    def candidates(self, card: Card) -> Sequence[NamedTuple]:
+        return quantized_tilings.candidate_tilings(self._on(card))
+
+    def _on(self, card: Card) -> quantized_tilings.QuantizedCase:
+        return quantized_tilings.QuantizedCase(self.case, card)
 
 
 @dataclass(frozen=True)
@@ -132,7 +143,7 @@ class Experts(Case):
         return True
 
     def candidates(self, card: Card) -> Sequence[NamedTuple]:
-        return experts.candidate_tilings(self.case, card.shared_bytes)
+        return experts.candidate_tilings(self.case)
 
     def verify(self, tiling: NamedTuple) -> None:
         tokens = 23 if self._on_gpu else 3
@@ -144,11 +155,13 @@ class Experts(Case):
         backend, shape = self._backend(tiling), self.case.shape
         weights = ExpertWeights(
             router=noise(backend, shape.experts, shape.hidden) / math.sqrt(shape.hidden),
-            gate_up=noise(backend, shape.experts, 2 * shape.units, shape.hidden),
-            down=noise(backend, shape.experts, shape.hidden, shape.units),
+            gate_up=_random_matrix(
+                backend, shape.gate_up_format, shape.experts, 2 * shape.units, shape.hidden
+            ),
+            down=_random_matrix(
+                backend, shape.down_format, shape.experts, shape.hidden, shape.units
+            ),
         )
-        weights.gate_up.div_(math.sqrt(shape.hidden))
-        weights.down.div_(math.sqrt(shape.units))
         layer = backend.experts(weights, shape.routing, shape.activation)
 
         def workload(tokens: int) -> Operation:
@@ -224,6 +237,16 @@ class Sample(Case):
         ]
 
 
+def _random_matrix(
+    backend: TritonBackend, weight_format: WeightFormat | None, *size: int
+) -> LinearWeight:
+    """Experts share a narrow matrix, since it is made on the host. A backend copies it for each."""
+    if weight_format is None:
+        return noise(backend, *size).div_(math.sqrt(size[-1]))
+    weight = Verifier(backend).random_matrix(weight_format, 1, *size[-2:])
+    return weight[0] if len(size) == 2 else weight[[0] * size[0]]
+
+
 def cases_of(scale: Scale, dtype: torch.dtype, model: ModelShape, ranks: int) -> Iterator[Case]:
     """For the first of `ranks` tensor-parallel ranks. On a CPU, one case of each kernel."""
     uses, device = kernel_uses(model, ranks), scale.device
@@ -235,9 +258,12 @@ def cases_of(scale: Scale, dtype: torch.dtype, model: ModelShape, ranks: int) ->
         decodes = prefills = ((1, 2),)
         is_down_choices = [True]
     for shape, tokens, mode in product(dict.fromkeys(linears), buckets, modes):
-        yield Matmul(device, dtype, matmul.MatmulCase(shape, dtype, tokens, mode))
+        kind = QuantizedMatmul if shape.format else Matmul
+        yield kind(device, dtype, matmul.MatmulCase(shape, dtype, tokens, mode))
     for shape, is_down, tokens in product(dict.fromkeys(uses.experts), is_down_choices, buckets):
-        yield Experts(device, dtype, experts.ExpertsCase(shape, is_down, dtype, tokens))
+        yield Experts(
+            device, dtype, experts.ExpertsCase(shape, is_down, dtype, tokens, Card.of(device))
+        )
     for use, is_decode, mode in product(dict.fromkeys(uses.attention), (True, False), modes):
         variant = attention.AttentionVariant.of(use.shape, dtype, is_decode, mode)
         yield Attention(device, dtype, use, variant, decodes if is_decode else prefills)

@@ -82,9 +82,8 @@ class QuantizedWeight:
 
     def float(self) -> Tensor:
         """The weights that it stands for."""
-        grouped = _decode(self.codes, self.format.encoding).unflatten(
-            -1, (self.scales.shape[-1], -1)
-        )
+        decoded = _decode(self.codes, self.format.encoding)
+        grouped = torch.unflatten(decoded, -1, (self.scales.shape[-1], -1))
         if self.zeros is None:
             grouped -= DEFAULT_ZEROS.get(self.format.encoding, 0)
         else:

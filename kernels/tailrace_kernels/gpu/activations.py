@@ -41,3 +41,17 @@ def activate(
         gate = tl.minimum(gate, limit)
         result = times_sigmoid(gate, alpha * gate) * (tl.clamp(value, -limit, limit) + 1)
     return result
+
+
+@routine
+def activate_rounded(
+    gate: tl.tensor,
+    value: tl.tensor,
+    alpha: float,
+    limit: float,
+    ACTIVATION: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """For an epilogue, so that it has the bits of a plain matmul and then `gate`, as under LoRA."""
+    gate, value = gate.to(DTYPE).to(tl.float32), value.to(DTYPE).to(tl.float32)
+    return activate(gate, value, alpha, limit, ACTIVATION)

@@ -27,6 +27,7 @@ from tailrace_kernels.gpu.attention_plan import (
     TABLE_ROW,
 )
 from tailrace_kernels.gpu.compiler import kernel, routine
+from tailrace_kernels.gpu.fp8 import widened
 
 # Finite, so that rows that have seen no key yet do not subtract two infinities.
 _NO_MAX = tl.constexpr(-1e30)
@@ -105,8 +106,8 @@ def _attend_to_range(
         # Blocks behind the window may hold NaN, which even a probability of 0 would let through.
         is_behind = key_positions.to(tl.int32) <= first_position - window
         kv_mask = (key_positions < stop) & ~is_behind & (columns < HEAD_SIZE)
-        key_tile = tl.load(keys + kv_offsets, kv_mask, 0.0)
-        value_tile = tl.load(values + kv_offsets, kv_mask, 0.0)
+        key_tile = widened(tl.load(keys + kv_offsets, kv_mask, 0.0), queries.dtype)
+        value_tile = widened(tl.load(values + kv_offsets, kv_mask, 0.0), queries.dtype)
         next_positions = key_positions + BLOCK_N
         blocks = tl.load(block_table + next_positions // BLOCK_SIZE, next_positions < stop, 0)
 

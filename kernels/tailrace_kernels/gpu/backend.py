@@ -1,6 +1,7 @@
 """The `triton` backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import triton
@@ -8,17 +9,19 @@ from torch import Tensor
 
 from tailrace_kernels.cache import CacheDtypes, CacheShape, Rope
 from tailrace_kernels.experts import ExpertsShape, ExpertWeights, Routing
-from tailrace_kernels.gpu import pointwise
+from tailrace_kernels.gpu import matmul, pointwise, quantized_tilings
 from tailrace_kernels.gpu.cache import PagedCache
+from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.experts import GroupedExperts
 from tailrace_kernels.gpu.lora import TritonLora
-from tailrace_kernels.gpu.matmul import DenseLinear, MatmulTiling, choose_tilings
+from tailrace_kernels.gpu.matmul import DenseLinear, MatmulTiling
+from tailrace_kernels.gpu.packing import pack
+from tailrace_kernels.gpu.quantized_matmul import QuantizedLinear
 from tailrace_kernels.gpu.sampling import SamplingKernels
 from tailrace_kernels.gpu.tilings import Tilings
-from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue, LinearShape
+from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue, Linear, LinearShape
 from tailrace_kernels.lora import LoraShape
-
-_INTERPRETER_SMS = 4  # Few, so that small batches on a CPU run both with and without split-KV.
+from tailrace_kernels.weight import LinearWeight, QuantizedWeight
 
 
 def is_interpreted() -> bool:
@@ -38,38 +41,49 @@ class TritonBackend:
     add_rms_norm = staticmethod(pointwise.add_rms_norm)
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = False
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        batch_invariant: bool = False,
+        fp8_cache: bool = False,
     ) -> None:
         self.device = device
+        self.card = Card.of(device)
         self.batch_invariant = batch_invariant
         self.tilings = Tilings.for_device(device)
         self.activation_dtype = dtype
-        self.cache_dtypes = CacheDtypes(keys=dtype, values=dtype, conv_inputs=dtype)
-        self._num_sms = _INTERPRETER_SMS
-        if device.type == "cuda":
-            self._num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-        sampling = SamplingKernels(self.tilings, self._num_sms)
+        cached = torch.float8_e4m3fn if fp8_cache else dtype
+        self.cache_dtypes = CacheDtypes(keys=cached, values=cached, conv_inputs=dtype)
+        sampling = SamplingKernels(self.tilings, self.card.num_sms)
         self.sample = sampling.sample
         self.compute_logprobs = sampling.compute_logprobs
 
-    def linear(self, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE) -> DenseLinear:
-        tilings = self._matmul_tilings(LinearShape.of(weight, epilogue))
-        return DenseLinear(*self._copies(weight, epilogue), tilings)
+    def linear(self, weight: LinearWeight, epilogue: Epilogue = NO_EPILOGUE) -> Linear:
+        with_tilings, tilings = self._copy_linear(
+            LinearShape.of(weight, epilogue), weight, epilogue
+        )
+        return with_tilings(tilings)
 
     def linear_variants(
-        self, shape: LinearShape, weight: Tensor, epilogue: Epilogue
-    ) -> list[DenseLinear]:
-        copies = self._copies(weight, epilogue)
-        return [DenseLinear(*copies, [each]) for each in dict.fromkeys(self._matmul_tilings(shape))]
+        self, shape: LinearShape, weight: LinearWeight, epilogue: Epilogue
+    ) -> list[Linear]:
+        with_tilings, tilings = self._copy_linear(shape, weight, epilogue)
+        return [with_tilings([each]) for each in dict.fromkeys(tilings)]
 
-    def _matmul_tilings(self, shape: LinearShape) -> list[MatmulTiling]:
-        return choose_tilings(
-            shape, self.activation_dtype, self.batch_invariant, self.tilings, self._num_sms
-        )
-
-    def _copies(self, weight: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
-        place = self.device, self.activation_dtype
-        return weight.to(*place, copy=True).contiguous(), epilogue.copied_to(*place)
+    def _copy_linear(
+        self, shape: LinearShape, weight: LinearWeight, epilogue: Epilogue
+    ) -> tuple[Callable[[Sequence[MatmulTiling]], Linear], list[MatmulTiling]]:
+        """What makes the layer from its tilings, and the tilings of `shape`."""
+        dtype, invariant, card = self.activation_dtype, self.batch_invariant, self.card
+        epilogue = epilogue.copied_to(self.device, dtype)
+        if not isinstance(weight, QuantizedWeight):
+            copy = weight.to(self.device, dtype, copy=True).contiguous()
+            tilings = matmul.choose_tilings(shape, dtype, invariant, self.tilings, card.num_sms)
+            return partial(DenseLinear, copy, epilogue), tilings
+        packed = pack(weight, LinearShape.of(weight, epilogue), dtype, self.device, card)
+        cases = quantized_tilings.cases_by_bucket(shape, dtype, invariant, card)
+        tilings = [quantized_tilings.choose_tiling(case, self.tilings) for case in cases]
+        return partial(QuantizedLinear, packed, epilogue, segments=cases[0].segments), tilings
 
     def experts(
         self, weights: ExpertWeights, routing: Routing, activation: Activation
@@ -82,13 +96,16 @@ class TritonBackend:
 
     def _copy_experts(self, weights: ExpertWeights, shape: ExpertsShape) -> GroupedExperts:
         dtype = self.activation_dtype
-        return GroupedExperts.copy_of(weights, shape, self.device, dtype, self.tilings)
+        return GroupedExperts.copy_of(weights, shape, self.device, dtype, self.card, self.tilings)
 
     def lora(self, shape: LoraShape) -> TritonLora:
         return TritonLora(shape, self.device, self.activation_dtype)
 
     def add_bias(self, rows: Tensor, bias: Tensor) -> None:
         rows += bias
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
 
     def kv_cache(
         self, shape: CacheShape, blocks: Sequence[int], ropes: Sequence[Rope]
@@ -98,8 +115,8 @@ class TritonBackend:
             blocks,
             ropes,
             device=self.device,
-            dtype=self.activation_dtype,
-            num_sms=self._num_sms,
+            dtypes=self.cache_dtypes,
+            card=self.card,
             batch_invariant=self.batch_invariant,
             tilings=self.tilings,
         )

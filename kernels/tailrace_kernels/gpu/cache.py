@@ -12,6 +12,7 @@ from tailrace_kernels.cache import (
     AttentionBatch,
     AttentionShape,
     AttentionWeights,
+    CacheDtypes,
     CacheShape,
     DeltaNetShape,
     DeltaNetWeights,
@@ -19,6 +20,7 @@ from tailrace_kernels.cache import (
 )
 from tailrace_kernels.gpu.attention import AttentionVariant, Launcher
 from tailrace_kernels.gpu.attention_plan import make_plan
+from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.delta_net import DeltaNetLayer, plan_states
 from tailrace_kernels.gpu.rope import rotate_and_cache
 from tailrace_kernels.gpu.tilings import Tilings
@@ -52,15 +54,18 @@ class PagedCache:
         blocks: Sequence[int],
         ropes: Sequence[Rope],
         device: torch.device,
-        dtype: torch.dtype,
-        num_sms: int,
+        dtypes: CacheDtypes,
+        card: Card,
         batch_invariant: bool,
         tilings: Tilings,
     ) -> None:
         @cache  # Layers with the same heads share its buffers.
         def launcher(variant: AttentionVariant) -> Launcher:
-            return Launcher(variant, tilings, device, num_sms)
+            return Launcher(variant, tilings, device, card.num_sms)
 
+        dtype, stored = dtypes.conv_inputs, dtypes.keys
+        if stored == torch.float8_e4m3fn and not card.has_fp8:
+            stored = torch.uint8
         self.block_size = shape.block_size
         self.attention: dict[int, _AttentionLayer] = {}
         self.delta_nets: dict[int, DeltaNetLayer] = {}
@@ -76,7 +81,7 @@ class PagedCache:
                 )
             if layer.kv_source is None:
                 size = (blocks[layer.pool], layer.kv_heads, shape.block_size, layer.head_size)
-                keys, values = (torch.empty(size, dtype=dtype, device=device) for _ in range(2))
+                keys, values = (torch.empty(size, dtype=stored, device=device) for _ in range(2))
             else:
                 source = self.attention[layer.kv_source]
                 keys, values = source.keys, source.values

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace_kernels.gpu.activations import activate, activation_arguments
+from tailrace_kernels.gpu.activations import activate_rounded, activation_arguments
 from tailrace_kernels.gpu.compiler import aligned, ceil_div, kernel, routine
 from tailrace_kernels.gpu.pointwise import gate
 from tailrace_kernels.gpu.tilings import Key, Tilings
@@ -37,10 +37,11 @@ class MatmulTiling(NamedTuple):
     block_k: int  # Inputs in each turn of the loop.
     num_warps: int
     num_stages: int
+    splits: int = 1  # Programs that share a tile's inputs. Only for a narrow weight.
 
 
 CUBLAS = MatmulTiling(0, 0, 0, 0, 0)
-"""In place of a tiling: cuBLAS does the matmul, in an order that changes with the batch."""
+"""In place of a tiling: torch does the matmul, in an order that changes with the batch."""
 
 
 class MatmulCase(NamedTuple):
@@ -303,5 +304,5 @@ def compute_tile(
     acc += tl.load(bias + weight_ids, bias_mask, 0.0).to(tl.float32)[:, None]
     if ACTIVATION is not None:
         up += tl.load(bias + outputs + weight_ids, bias_mask, 0.0).to(tl.float32)[:, None]
-        acc = activate(acc, up, alpha, limit, ACTIVATION)
+        acc = activate_rounded(acc, up, alpha, limit, ACTIVATION, rows.dtype.element_ty)
     return acc

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailrace_kernels.cache import AttentionBatch, AttentionShape, AttentionWeights, Rope
 from tailrace_kernels.gpu.compiler import kernel, next_power_of_2, row_stride
+from tailrace_kernels.gpu.fp8 import to_fp8
 
 _ELEMENTS_PER_WARP = 256  # 16 bytes for each thread.
 
@@ -137,6 +138,14 @@ def _rotate_and_cache(
     new_first = (first * cos - second * sin) * scale
     new_second = (second * cos + first * sin) * scale
     slot = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE
-    targets = tl.where(is_query, sources, tl.where(is_key, keys + slot, values + slot))
-    tl.store(targets + first_ids, new_first.to(qkv.dtype.element_ty), mask)
-    tl.store(targets + second_ids, new_second.to(qkv.dtype.element_ty), mask)
+    targets = tl.where(is_key, keys + slot, values + slot)
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    if keys.dtype.element_ty == dtype:
+        targets = tl.where(is_query, sources, targets)
+    else:
+        cached = mask & ~is_query
+        tl.store(targets + first_ids, to_fp8(new_first, keys.dtype.element_ty), cached)
+        tl.store(targets + second_ids, to_fp8(new_second, keys.dtype.element_ty), cached)
+        targets, mask = sources, mask & is_query
+    tl.store(targets + first_ids, new_first.to(dtype), mask)
+    tl.store(targets + second_ids, new_second.to(dtype), mask)

@@ -46,14 +46,18 @@ class AttentionLayer:
             queries *= self._rope.query_scales[start:stop, None, None]
         if shape.kv_source is None:
             keys, values = heads[:, shape.query_heads :].chunk(2, dim=1)
-            largest = torch.finfo(self.values.dtype).max
-            self.keys[slots[new]] = _rotate(keys, cos_sin).to(self.keys.dtype)
-            self.values[slots[new]] = values.clamp(-largest, largest).to(self.values.dtype)
+            self.keys[slots[new]] = _saturated(_rotate(keys, cos_sin), self.keys.dtype)
+            self.values[slots[new]] = _saturated(values, self.values.dtype)
 
         distances = positions[new, None] - positions
         visible = (distances >= 0) & (distances < (shape.window or stop))
         keys, values = self.keys[slots].float(), self.values[slots].float()
         return _attention(queries, keys, values, visible, weights.sinks).flatten(1)
+
+
+def _saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return values.clamp(-largest, largest).to(dtype)
 
 
 def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:

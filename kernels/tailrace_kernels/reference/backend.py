@@ -27,11 +27,18 @@ class ReferenceBackend:
     rms_norm = staticmethod(pointwise.rms_norm)
 
     def __init__(
-        self, device: torch.device, weight_dtype: torch.dtype, has_experts: bool = False
+        self,
+        device: torch.device,
+        weight_dtype: torch.dtype,
+        has_experts: bool = False,
+        fp8_cache: bool = False,
     ) -> None:
         self.device = device
         self.activation_dtype = torch.float32
         self.cache_dtypes = precise_cache_dtypes(weight_dtype, has_experts)
+        if fp8_cache:
+            fp8 = torch.float8_e4m3fn
+            self.cache_dtypes = self.cache_dtypes._replace(keys=fp8, values=fp8)
         self._weight_dtype = weight_dtype
 
     def linear(self, weight: LinearWeight, epilogue: Epilogue = NO_EPILOGUE) -> ReferenceLinear:

@@ -21,6 +21,9 @@ def check_experts(
     # sigmoid(x) + sigmoid(-x) is 1 for any x, so only rounding would rank two such groups.
     full.router[:, 0], router_rows[:, 0] = 1 / 64, 1
     rows[-1] = router_rows[-1] = torch.nan  # As padding may be.
+    formats = filter(None, (shape.gate_up_format, shape.down_format))
+    may_round = rows.is_cuda and any(each.allows_fp8_inputs for each in formats)
+    precision = torch.float8_e4m3fn if may_round else None
     for weights in (ExpertWeights(full.router, full.gate_up, full.down), full):
         variants = _variants(verifier.backend, shape, weights)
         outs = [variant(rows, router_rows)[:-1].clone() for variant in variants]
@@ -30,8 +33,8 @@ def check_experts(
         reference = verifier.reference.experts(weights, shape.routing, shape.activation)
         expected = reference(rows[:-1].float(), router_rows[:-1].float())
         for out, single in zip(outs, singles, strict=True):
-            verifier.compare(out, expected)
-            verifier.compare(single, expected[1:2])
+            verifier.compare(out, expected, precision)
+            verifier.compare(single, expected[1:2], precision)
             if verifier.backend.batch_invariant:
                 assert_close(out, outs[0])
                 assert_close(single, outs[0][1:2])

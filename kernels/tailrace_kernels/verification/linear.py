@@ -18,6 +18,8 @@ def check_linear(
     weight_rows = 2 * outputs if shape.gated else outputs
     weight = verifier.random_matrix(shape.format, weight_rows, shape.inputs)
     rows = verifier.random(tokens, shape.inputs)
+    if shape.format and shape.format.allows_fp8_inputs:
+        rows = rows.to(torch.float8_e4m3fn).to(rows.dtype)  # So that a backend's rounding is exact.
     for bias in (None, verifier.random(len(weight))):
         epilogue = Epilogue(bias, shape.activation)
         variants = _variants(backend, shape, weight, epilogue)

@@ -7,7 +7,12 @@ from tailrace_kernels.backend import Backend
 from tailrace_kernels.reference.backend import ReferenceBackend
 from tailrace_kernels.weight import LinearWeight, QuantizedWeight, WeightFormat
 
-_TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4}
+_TOLERANCES = {
+    torch.bfloat16: 4e-2,
+    torch.float16: 5e-3,
+    torch.float32: 1e-4,
+    torch.float8_e4m3fn: 0.15,
+}
 _TYPICAL_CODES = {"int8": 128, "int4": 8, "fp8": 128, "fp4": 4}
 
 
@@ -17,7 +22,10 @@ class Verifier:
         self.backend = backend
         self.use_reference = use_reference
         # With the same type for cached values, so that its rounding is not counted as an error.
-        self.reference = ReferenceBackend(backend.device, backend.cache_dtypes.values)
+        cached = backend.cache_dtypes.values
+        is_fp8 = cached == torch.float8_e4m3fn
+        dtype = backend.activation_dtype if is_fp8 else cached
+        self.reference = ReferenceBackend(backend.device, dtype, fp8_cache=is_fp8)
         self.generator = torch.Generator().manual_seed(0)
 
     def random(self, *size: int) -> Tensor:

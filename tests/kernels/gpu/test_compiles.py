@@ -19,7 +19,16 @@ def kernel_names():
 
 
 def test_every_kernel_compiles_and_fits_and_none_spills_on_sm_90():
-    options = ["--brief", "--models", "8B", "qwen3.5-moe", "--dtypes", "bfloat16"]
+    options = [
+        "--brief",
+        "--models",
+        "8B",
+        "qwen3.5-moe",
+        "30B-A3B:int4",
+        "8B:fp8",
+        "--dtypes",
+        "bfloat16",
+    ]
     command = [sys.executable, ROOT / "benchmarks/gpu_compile.py", *options]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

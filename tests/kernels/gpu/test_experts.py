@@ -7,7 +7,9 @@ from support.checkpoints import DEVICE
 from tailrace_kernels.experts import ExpertsShape, ExpertWeights, Routing
 from tailrace_kernels.gpu import experts, routing
 from tailrace_kernels.gpu.backend import TritonBackend
+from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.experts import ExpertsCase, ExpertsTiling
+from tailrace_kernels.gpu.grouped_matmul import GroupedLinear
 from tailrace_kernels.gpu.matmul import BUCKETS, MatmulTiling
 from tailrace_kernels.gpu.routing import Router
 from tailrace_kernels.gpu.tilings import Tilings
@@ -102,17 +104,18 @@ def test_past_two_billion_elements():
     counts = torch.zeros(count, dtype=torch.int32, device=DEVICE)
     assignment = routing.Assignment(counts, torch.zeros_like(counts)[:, None], torch.ones(1, 1))
     counts[-1] = 1
-    linear = experts.GroupedLinear(weight)
+    linear = GroupedLinear(weight)
     out = linear(rows, assignment, MatmulTiling(16, 64, 256, 4, 2))
     verifier.compare(out, rows.float() @ weight[-1].float().T)
 
 
 def test_tiles_grow_with_an_experts_tokens_unless_a_table_has_others():
-    defaults = experts.choose_tilings(QWEN3_30B, F16, Tilings())
+    card = Card(num_sms=132, capability=90, shared_bytes=227 * 1024)
+    defaults = experts.choose_tilings(QWEN3_30B, F16, card, Tilings())
     assert [each.gate_up.block_m for each in defaults] == [16, 16, 16, 16, 32, 64, 128, 128]
-    case = ExpertsCase(QWEN3_30B, is_down=True, dtype=F16, tokens=BUCKETS[0])
-    default, other, *_ = experts.candidate_tilings(case, shared_bytes=227 * 1024)
+    case = ExpertsCase(QWEN3_30B, is_down=True, dtype=F16, tokens=BUCKETS[0], card=card)
+    default, other, *_ = experts.candidate_tilings(case)
     table = Tilings({("experts", case.key): other._asdict()})
-    first, *rest = experts.choose_tilings(QWEN3_30B, F16, table)
+    first, *rest = experts.choose_tilings(QWEN3_30B, F16, card, table)
     assert (defaults[0].down, first.down) == (default, other)
     assert (first.gate_up, rest) == (defaults[0].gate_up, defaults[1:])

@@ -37,14 +37,19 @@ def make_backend(
 ) -> Backend:
     """Each backend is imported only when chosen, so that none needs another's compiler."""
     torch.set_num_threads(max(torch.get_num_threads() // local_ranks, 1))
+    fp8_cache = config.kv_cache_dtype == "fp8"
     if name == "reference":
-        return ReferenceBackend(device, dtype, config.shape.has_experts)
+        return ReferenceBackend(device, dtype, config.shape.has_experts, fp8_cache)
     if name == "triton":
-        return _triton_backend(device, dtype, config.batch_invariant)
+        return _triton_backend(device, dtype, config.batch_invariant, fp8_cache)
+    if fp8_cache:
+        raise StartupError("kv_cache_dtype fp8 needs a GPU; on a CPU, set it to auto")
     return _cpu_backend(dtype, local_ranks, config.shape.has_experts)
 
 
-def _triton_backend(device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> Backend:
+def _triton_backend(
+    device: torch.device, dtype: torch.dtype, batch_invariant: bool, fp8_cache: bool
+) -> Backend:
     try:
         from tailrace_kernels.gpu.backend import TritonBackend, is_interpreted
     except ModuleNotFoundError as error:
@@ -57,7 +62,7 @@ def _triton_backend(device: torch.device, dtype: torch.dtype, batch_invariant: b
             "kernel_backend triton needs a CUDA GPU, or TRITON_INTERPRET=1 for tests; "
             "set kernel_backend to auto"
         )
-    return TritonBackend(device, dtype, batch_invariant)
+    return TritonBackend(device, dtype, batch_invariant, fp8_cache)
 
 
 def _cpu_backend(dtype: torch.dtype, local_ranks: int, has_experts: bool) -> Backend:

@@ -260,6 +260,8 @@ def _log_summary(config: EngineConfig, backend: Backend, dtype: torch.dtype) -> 
         backend.name,
         backend.device,
     )
+    if config.kv_cache_dtype == "fp8":
+        logger.info("The KV cache is in FP8, unscaled: a checkpoint's scales for it are not used.")
     if skipped := config.shape.skipped_inputs:
         logger.info("Only the text model is loaded: %s are refused.", " and ".join(skipped))
     if backend.batch_invariant:

@@ -21,7 +21,8 @@ def open_weights(
     stored_as = config.shape.quantization
     weights: Weights
     if config.load_format == "dummy":
-        weights = QuantizedDummyWeights(device, stored_as) if stored_as else DummyWeights(device)
+        floats = DummyWeights(device)
+        weights = QuantizedDummyWeights(floats, stored_as) if stored_as else floats
     else:
         is_needed = partial(is_in_stage, config.shape, shard.layers)
         gpu = device if device.type == "cuda" else None

@@ -255,7 +255,10 @@ class DummyWeights:
     dtype = torch.bfloat16
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
+
+    def generator(self, name: str) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
 
     def has(self, name: str) -> bool:
         return False
@@ -264,9 +267,8 @@ class DummyWeights:
         shape, slices = _shape_and_slices(axes)
         if name.endswith(("norm.weight", "layer_scalar")):
             return torch.ones(shape)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        weight = torch.empty(shape, dtype=self.dtype, device=self._device)
-        return weight.uniform_(-0.03, 0.03, generator=generator)[slices].contiguous()
+        weight = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return weight.uniform_(-0.03, 0.03, generator=self.generator(name))[slices].contiguous()
 
     def read_matrix(self, name: str, *axes: int | ShardedAxis, transposed: bool = False) -> Tensor:
         return read_floats(self, name, axes, transposed)

@@ -1,6 +1,5 @@
 """Random weights in a quantised checkpoint's format, for measuring speed without a download."""
 
-import zlib
 from collections.abc import Sequence
 
 import torch
@@ -21,9 +20,8 @@ class QuantizedDummyWeights:
 
     dtype = DummyWeights.dtype
 
-    def __init__(self, device: torch.device, quantization: Quantization) -> None:
-        self._device = device
-        self._floats = DummyWeights(device)
+    def __init__(self, floats: DummyWeights, quantization: Quantization) -> None:
+        self._floats = floats
         self._method = quantization.method
         self._scheme = quantization.schemes[0]
 
@@ -43,12 +41,11 @@ class QuantizedDummyWeights:
         return self.read_stacked([name], *axes)[0]
 
     def read_stacked(self, names: Sequence[str], *axes: int | ShardedAxis) -> LinearWeight:
-        scheme, device = self._scheme, self._device
+        scheme, device = self._scheme, self._floats.device
         *outer, inputs = map(ShardedAxis.of, axes)
         rows = (len(names), *(len(axis.own) for axis in outer))
-        generator = torch.Generator(device).manual_seed(zlib.crc32(names[0].encode()))
         codes = torch.empty(*rows, len(inputs.own), dtype=torch.uint8, device=device)
-        codes.random_(2 ** BITS[scheme.encoding], generator=generator)
+        codes.random_(2 ** BITS[scheme.encoding], generator=self._floats.generator(names[0]))
         if scheme.encoding == "fp8":
             codes &= 0xF7  # So that none is NaN.
 

@@ -72,7 +72,7 @@ def _quantize(floats: Tensor, scheme: Scheme, groups: int, size: int) -> tuple[T
     for start in range(0, len(rows), step):
         piece = slice(start, start + step)
         padded = functional.pad(rows[piece].float(), (0, groups * size - rows.shape[1]))
-        codes[piece], scales[piece] = _round(padded.unflatten(1, (groups, size)), scheme)
+        codes[piece], scales[piece] = _round(torch.unflatten(padded, 1, (groups, size)), scheme)
     return codes.view(*floats.shape[:-1], -1), scales.view(*floats.shape[:-1], -1)
 
 
