@@ -3,32 +3,34 @@
 import asyncio
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from tailrace import validation
 from tailrace.config.engine_args import AsyncEngineArgs
 from tailrace.errors import InvalidRequestError
 from tailrace.frontend import embedded
-from tailrace.inputs.processor import Prompt
+from tailrace.frontend.python_outputs import PythonOutputs
+from tailrace.frontend.python_requests import PythonRequests, prompt_or_chat
+from tailrace.inputs.processor import Messages, Prompt
+from tailrace.lora_request import LoRARequest
 from tailrace.outputs import RequestOutput
 from tailrace.params import SamplingParams, StreamingParams
-from tailrace.streaming.collector import Collector
 
 _TURNS_TO_CLOSE_A_GENERATOR = 3
 
 
 @dataclass
 class _ActiveRequest:
-    """Holds a caller's request id. There is no collector yet while the prompt is tokenised."""
+    """Holds a caller's request id. There are no outputs yet while the prompt is tokenised."""
 
-    collector: Collector | None = None
+    outputs: PythonOutputs | None = None
     is_aborted: bool = False
 
     @property
     def is_live(self) -> bool:
-        return not self.is_aborted and not (self.collector and self.collector.ended)
+        return not self.is_aborted and not (self.outputs and self.outputs.ended)
 
 
 class AsyncLLM:
@@ -36,6 +38,7 @@ class AsyncLLM:
 
     def __init__(self, engine_args: AsyncEngineArgs) -> None:
         self._front_end = embedded.start(engine_args)
+        self._requests = PythonRequests(self._front_end)
         self._active: dict[str, _ActiveRequest] = {}
         self._shut_down = weakref.finalize(self, self._front_end.shutdown)
 
@@ -46,25 +49,37 @@ class AsyncLLM:
 
     async def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
         streaming_params: StreamingParams | None = None,
         priority: int = 0,
+        lora_request: LoRARequest | str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yield the outputs of one request. Cancelling or closing the generator aborts it."""
+        """Yield the outputs of a prompt or a conversation. Closing the generator aborts it."""
+        source = prompt_or_chat(
+            prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs
+        )
         request_id = uuid.uuid4().hex if request_id is None else request_id
         active = await self._register(request_id)
-        front_end = self._front_end
         try:
-            request = await front_end.prepare(
-                request_id, prompt, sampling_params, streaming_params, priority=priority
+            prepared = await self._requests.prepare(
+                request_id,
+                source,
+                sampling_params,
+                streaming_params,
+                priority=priority,
+                lora_request=lora_request,
             )
-            active.collector = front_end.start(request)
+            active.outputs = self._requests.start(prepared)
             if active.is_aborted:
-                front_end.abort(active.collector)
-            async for output in active.collector:
+                active.outputs.abort()
+            async for output in active.outputs:
                 yield output
         finally:
             self._abort(active)
@@ -76,6 +91,18 @@ class AsyncLLM:
         for one_id in [request_id] if isinstance(request_id, str) else request_id:
             if active := self._active.get(one_id):
                 self._abort(active)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer of the model."""
+        return self._front_end.tokenizer.for_caller
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._requests.default_sampling_params()
+
+    async def reset_prefix_cache(self) -> bool:
+        """Later requests reuse nothing that is cached now. It always succeeds."""
+        self._front_end.reset_prefix_cache()
+        return True
 
     def shutdown(self) -> None:
         """Abort every request and end the engine's process."""
@@ -95,5 +122,5 @@ class AsyncLLM:
 
     def _abort(self, active: _ActiveRequest) -> None:
         active.is_aborted = True
-        if active.collector:
-            self._front_end.abort(active.collector)
+        if active.outputs:
+            active.outputs.abort()

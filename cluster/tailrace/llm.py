@@ -3,28 +3,48 @@
 import asyncio
 import itertools
 import os
-import threading
+import time
+import traceback
 import weakref
-from collections.abc import Coroutine, Generator, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, ParamSpec, Self, TypeVar
 
 from tqdm.auto import tqdm
 
 from tailrace import validation
 from tailrace.config.engine_args import AsyncEngineArgs
-from tailrace.errors import EngineDeadError, InvalidRequestError
+from tailrace.errors import InvalidRequestError
 from tailrace.frontend import embedded
-from tailrace.frontend.core import FrontEnd
+from tailrace.frontend.loop_thread import LoopThread
+from tailrace.frontend.python_outputs import PythonOutputs
+from tailrace.frontend.python_requests import PreparedRequest, PythonRequests, prompt_or_chat
 from tailrace.inputs.chat import Chat
 from tailrace.inputs.processor import Messages, Prompt
-from tailrace.inputs.request import Request
+from tailrace.lora_request import LoRARequest
 from tailrace.outputs import RequestOutput
 from tailrace.params import RequestOutputKind, SamplingParams, StreamingParams, checked_copy
-from tailrace.streaming.chat_outputs import ChatOutputs
-from tailrace.streaming.collector import Collector
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+UseTqdm = bool | Callable[..., Any]
+"""Or what makes the bar, in place of `tqdm`."""
+LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
+
+
+def _kept_out_of_tracebacks(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A notebook keeps its last traceback, whose frames would keep the engine running."""
+
+    @wraps(method)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            del args
+            raise
+
+    return call
 
 
 class LLM:
@@ -35,32 +55,40 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
         self._front_end = embedded.start(AsyncEngineArgs(model, **engine_args))
-        self._request_ids = itertools.count()
-        self._process_id = os.getpid()
-        # A loop of our own works inside a notebook's, and collects tokens while the caller is busy.
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=_run_loop, args=[self._loop], name="tailrace", daemon=True).start()
-        self._shut_down = weakref.finalize(self, _stop, self._front_end, self._loop)
-        self._shutdown_lock = threading.RLock()
+        self._requests = PythonRequests(self._front_end)
+        self._request_ids = map(str, itertools.count())
+        self._thread = LoopThread(self._front_end)
+        weakref.finalize(self, self._thread.stop)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    @_kept_out_of_tracebacks
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRARequests = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """One finished output for each prompt, in order. Give one `SamplingParams`, or one each."""
+        """One finished output for each prompt, in order. Settings are for all, or one each."""
         is_single = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
         listed: list[Any] = [prompts] if is_single else list(prompts)
-        return self._generate(listed, sampling_params, use_tqdm)
+        return self._generate(listed, sampling_params, use_tqdm, lora_request, priority)
 
+    @_kept_out_of_tracebacks
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRARequests = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -80,7 +108,7 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         chats = [chat(one) for one in messages] if is_batch else [chat(messages)]
-        return self._generate(chats, sampling_params, use_tqdm)
+        return self._generate(chats, sampling_params, use_tqdm, lora_request)
 
     def stream(
         self,
@@ -88,138 +116,147 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         streaming_params: StreamingParams | None = None,
+        lora_request: LoRARequest | str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yield the deltas of a prompt or a conversation. Leaving the loop aborts the request."""
-        source: Any = prompt
-        if _is_list(prompt):
-            source = Chat(
-                prompt,
-                tools=tools,
-                tool_choice=tool_choice,
-                parallel_tool_calls=parallel_tool_calls,
-                chat_template_kwargs=chat_template_kwargs,
+        try:
+            source = prompt_or_chat(
+                prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs
             )
-        elif tools or tool_choice or chat_template_kwargs:
-            message = "tools and chat_template_kwargs need a list of messages, not a prompt"
-            raise InvalidRequestError(message, "prompt")
-        params = checked_copy(sampling_params, output_kind=RequestOutputKind.DELTA)
-        request = self._wait(self._prepare(source, params, streaming_params))
-        chat_outputs = ChatOutputs(request) if isinstance(source, Chat) else None
-        started: list[Collector] = []
+            params = checked_copy(sampling_params, output_kind=RequestOutputKind.DELTA)
+            yield from self._stream(source, params, streaming_params, lora_request)
+        except BaseException as error:  # As in `_kept_out_of_tracebacks`.
+            traceback.clear_frames(error.__traceback__)
+            del self
+            raise
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer of the model."""
+        return self._front_end.tokenizer.for_caller
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._requests.default_sampling_params()
+
+    def reset_prefix_cache(self) -> bool:
+        """Later requests reuse nothing that is cached now. It always succeeds."""
+        self._front_end.reset_prefix_cache()
+        return True
+
+    def shutdown(self) -> None:
+        """Abort every request and end the engine's process."""
+        self._thread.stop()
+
+    def _stream(
+        self,
+        source: Prompt | Chat,
+        params: SamplingParams,
+        streaming: StreamingParams | None,
+        lora_request: object,
+    ) -> Generator[RequestOutput, None, None]:
+        requests, request_id = self._requests, next(self._request_ids)
+        prepare = requests.prepare(request_id, source, params, streaming, lora_request=lora_request)
+        prepared = self._thread.wait(prepare)
+        started: list[PythonOutputs] = []
 
         async def next_output() -> RequestOutput | None:
             if not started:
-                started.append(self._front_end.start(request))
+                started.append(requests.start(prepared))
             return await anext(started[0], None)
 
+        def abort() -> None:
+            for outputs in started:
+                outputs.abort()
+
         try:
-            while output := self._wait(next_output()):
-                if chat_outputs:
-                    chat_outputs.complete(output)
+            while output := self._thread.wait(next_output()):
                 yield output
                 if output.finished:
                     return
         finally:
-            with self._shutdown_lock:
-                if self._shut_down.alive:
-                    self._loop.call_soon_threadsafe(self._abort, started)
-
-    def shutdown(self) -> None:
-        """Abort every request and end the engine's process."""
-        with self._shutdown_lock:
-            self._shut_down()
+            self._thread.call_soon(abort)
 
     def _generate(
-        self, prompts: Sequence[Prompt | Chat], params: object, use_tqdm: bool
+        self,
+        sources: Sequence[Prompt | Chat],
+        params: object,
+        use_tqdm: UseTqdm,
+        lora_request: object,
+        priority: object = None,
     ) -> list[RequestOutput]:
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            expected = f"one SamplingParams, or a list of {len(prompts)} (one for each prompt)"
-            raise validation.invalid_value("sampling_params", expected, len(each))
-        # One bad prompt should be found before any work is spent on the others.
-        requests = self._wait(self._prepare_all(prompts, each))
-        with tqdm(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
-            outputs = self._wait(self._finish_all(requests, bar))
-        for prompt, request, output in zip(prompts, requests, outputs, strict=True):
-            if isinstance(prompt, Chat):
-                ChatOutputs(request).complete(output)
-        return outputs
+        requests, request_ids, count = self._requests, self._request_ids, len(sources)
+        each_params = _one_each("sampling_params", "SamplingParams", params, count)
+        adapters = _one_each("lora_request", "LoRARequest", lora_request, count)
+        priorities = _one_each("priority", "integer", priority or 0, count)
 
-    async def _prepare(
-        self, prompt: Prompt | Chat, params: SamplingParams, streaming: StreamingParams | None
-    ) -> Request:
-        request_id = str(next(self._request_ids))
-        return await self._front_end.prepare(request_id, prompt, params, streaming)
-
-    async def _prepare_all(
-        self, prompts: Sequence[Prompt | Chat], each: Sequence[object]
-    ) -> list[Request]:
-        requests = []
-        for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                final_only = checked_copy(params, output_kind=RequestOutputKind.FINAL_ONLY)
-                requests.append(await self._prepare(prompt, final_only, None))
-            except InvalidRequestError as error:
-                if len(prompts) > 1:
-                    error.args = (f"prompt {index}: {error}",)
-                raise
-        return requests
-
-    async def _finish_all(self, requests: list[Request], bar: Any) -> list[RequestOutput]:
-        async def finish(request: Request) -> RequestOutput:
-            collector = self._front_end.start(request)
-            try:
-                output = await anext(collector)
-            finally:
-                self._front_end.abort(collector)
-            bar.update()
-            return output
-
-        tasks = [asyncio.create_task(finish(request)) for request in requests]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            # After one failure `gather` leaves the rest running, with nobody to read them.
-            for task in tasks:
-                task.cancel()
-
-    def _abort(self, collectors: list[Collector]) -> None:
-        for collector in collectors:
-            self._front_end.abort(collector)
-
-    def _wait(self, work: Coroutine[Any, Any, Result]) -> Result:
-        if os.getpid() != self._process_id:
-            work.close()
-            raise RuntimeError(
-                "an LLM does not survive a fork: make it in the process that uses it"
+        async def prepare(index: int) -> PreparedRequest:
+            return await requests.prepare(
+                next(request_ids),
+                sources[index],
+                checked_copy(each_params[index], output_kind=RequestOutputKind.FINAL_ONLY),
+                priority=priorities[index],
+                lora_request=adapters[index],
             )
-        with self._shutdown_lock:
-            if not self._shut_down.alive:
-                work.close()
-                raise EngineDeadError("the engine was shut down")
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+
+        # One bad prompt should be found before any work is spent on the others.
+        prepared = self._thread.wait(_prepare_all(prepare, count))
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
+        with make_bar(total=count, desc="Processed prompts") as bar:
+            return self._thread.wait(_finish_all(requests, prepared, bar))
+
+
+def _one_each(name: str, kind: str, given: object, count: int) -> Sequence[Any]:
+    each = given if isinstance(given, list | tuple) else [given] * count
+    if len(each) != count:
+        expected = f"one {kind}, or a list of {count} (one for each prompt)"
+        raise validation.invalid_value(name, expected, len(each))
+    return each
+
+
+async def _prepare_all(prepare: Callable[[int], Awaitable[Result]], count: int) -> list[Result]:
+    prepared = []
+    for index in range(count):
         try:
-            return future.result()
+            prepared.append(await prepare(index))
+        except InvalidRequestError as error:
+            if count > 1:
+                error.args = (f"prompt {index}: {error}",)
+            raise
+    return prepared
+
+
+async def _finish_all(
+    requests: PythonRequests, prepared: list[PreparedRequest], bar: Any
+) -> list[RequestOutput]:
+    began = time.monotonic()
+    read = written = 0
+
+    async def finish(one: PreparedRequest) -> RequestOutput:
+        nonlocal read, written
+        outputs = requests.start(one)
+        try:
+            output = await anext(outputs)
         finally:
-            future.cancel()  # After Ctrl-C, this aborts the requests.
+            outputs.abort()
+        read += len(one.request.prompt_token_ids)
+        written += sum(len(choice.token_ids) for choice in output.outputs)
+        seconds = time.monotonic() - began
+        rates = f"{read / seconds:.0f} tokens/s in, {written / seconds:.0f} out"
+        bar.set_postfix_str(rates, refresh=False)
+        bar.update()
+        return output
+
+    tasks = [asyncio.create_task(finish(one)) for one in prepared]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        # After one failure `gather` leaves the rest running, with nobody to read them.
+        for task in tasks:
+            task.cancel()
 
 
 def _is_list(value: object) -> bool:
     return isinstance(value, list | tuple)
-
-
-def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    # Callers in other threads still wait for their last outputs.
-    if pending := asyncio.all_tasks(loop):
-        loop.run_until_complete(asyncio.wait(pending))
-    loop.close()
-
-
-def _stop(front_end: FrontEnd, loop: asyncio.AbstractEventLoop) -> None:
-    front_end.shutdown()
-    loop.call_soon_threadsafe(loop.stop)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from tailrace.lora_request import LoRARequest
+
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
@@ -49,6 +51,19 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
+@dataclass(frozen=True, slots=True)
+class RequestMetrics:
+    """`arrival_time` is Unix time. Each `_ts` is of `time.monotonic`, and 0 until it happens."""
+
+    num_generation_tokens: int
+    arrival_time: float
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    first_token_latency: float
+
+
 @dataclass(slots=True)
 class RequestOutput:
     """In DELTA mode, the three prompt fields are None after the first output."""
@@ -60,3 +75,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    metrics: RequestMetrics | None = field(default=None, compare=False)
+    lora_request: LoRARequest | None = None

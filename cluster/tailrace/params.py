@@ -1,10 +1,11 @@
 """The settings of one request, validated alike for Python and HTTP callers."""
 
+import copy
 import dataclasses
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, PlainValidator
 
@@ -179,6 +180,9 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             expected = f"at most max_tokens ({self.max_tokens})"
             raise validation.invalid_value("min_tokens", expected, self.min_tokens)
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,20 @@ from tailrace_kernels.verification.attention import AttentionUse
 def test_the_small_mode_adds_each_kernel_to_a_table(tmp_path):
     path, earlier = tmp_path / "table.json", {("another", (1, "model")): {"block": 2}}
     Tilings(earlier).write(path, measured_on="")
-    done = make_as_on_a_gpu_machine(tmp_path, "gpu-tune", f"GPU_TUNE=--small --formats int4 --output {path}")
+    done = make_as_on_a_gpu_machine(
+        tmp_path, "gpu-tune", f"GPU_TUNE=--small --formats int4 --output {path}"
+    )
     assert done.returncode == 0 and "rejected" not in done.stdout, done.stdout + done.stderr
     kernel_names = {kernel_name for kernel_name, _ in Tilings.read(path).entries}
     attention = {"attention_decode", "attention_prefill"}
-    assert kernel_names == {"another", "matmul", "quantized_matmul", "experts", *attention, "sample"}
+    assert kernel_names == {
+        "another",
+        "matmul",
+        "quantized_matmul",
+        "experts",
+        *attention,
+        "sample",
+    }
 
 
 @pytest.mark.parametrize("name", ["file/table.json", "."])

@@ -181,3 +181,12 @@ def test_a_failed_start_names_the_cause_and_leaves_no_process(tiny_copy):
     with pytest.raises(StartupError, match="only safetensors"):
         AsyncLLM.from_engine_args(AsyncEngineArgs(model=tiny_copy))
     assert children() == before
+
+
+async def test_a_conversation_has_the_same_message_in_every_kind(engine):
+    question, replies = [{"role": "user", "content": "Name three colours."}], []
+    for kind in RequestOutputKind:
+        params = SamplingParams(temperature=0, max_tokens=8, output_kind=kind)
+        parts = [out.outputs[0].message.content async for out in engine.generate(question, params)]
+        replies.append("".join(parts) if kind is RequestOutputKind.DELTA else parts[-1])
+    assert replies[0] and replies == replies[:1] * 3

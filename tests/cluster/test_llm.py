@@ -1,14 +1,19 @@
+import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
 
 import psutil
 import pytest
 import torch
+from tqdm import tqdm
 
 from support.checkpoints import MODEL, ROOT, load_oracle
 from support.servers import wait_until
-from tailrace import LLM, EngineDeadError, InvalidRequestError, SamplingParams
+from tailrace import LLM, EngineDeadError, InvalidRequestError, SamplingParams, TokensPrompt
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 QUESTION = [{"role": "user", "content": "Name three colours."}]
@@ -64,14 +69,14 @@ def test_leaving_a_stream_aborts_it(llm, caplog):
 
 def test_a_failed_prompt_aborts_the_others(llm, caplog, monkeypatch):
     caplog.set_level("INFO", "tailrace")
-    start = llm._front_end.start
+    start = llm._front_end.start_with_stats
 
     def start_or_fail(request):
         if request.prompt == "bad":
             raise InvalidRequestError("the grammar is too complex")
         return start(request)
 
-    monkeypatch.setattr(llm._front_end, "start", start_or_fail)
+    monkeypatch.setattr(llm._front_end, "start_with_stats", start_or_fail)
     with pytest.raises(InvalidRequestError, match="too complex"):
         llm.generate(["Hello", "bad"], SamplingParams(max_tokens=4000, ignore_eos=True))
     assert wait_until(lambda: "Aborted" in caplog.text)
@@ -143,3 +148,35 @@ def test_the_async_example_prints_the_same_lines_in_both_modes():
     deltas, cumulative = run_example("async_streaming.py").split("--- CUMULATIVE\n")
     assert deltas == "--- DELTA\n" + cumulative
     assert cumulative.startswith("2. Venus\n3. Earth\n")
+
+
+def test_the_calls_of_a_vllm_script(llm, capsys):
+    text = "A prompt that is long enough to fill more than one block of the cache. " * 2
+    prompt = TokensPrompt(prompt_token_ids=llm.get_tokenizer().encode(text))
+    params = llm.get_default_sampling_params().clone()
+    params.max_tokens, params.ignore_eos = 3, True
+    (first,) = llm.generate(prompt, params, use_tqdm=partial(tqdm, unit="poem"))
+    assert re.search(r"poem.*tokens/s in, \d+ out", capsys.readouterr().err)
+    metrics = first.metrics
+    assert metrics.num_generation_tokens == 3 and abs(metrics.arrival_time - time.time()) < 600
+    assert (
+        metrics.queued_ts <= metrics.scheduled_ts < metrics.first_token_ts < metrics.last_token_ts
+    )
+    assert llm.generate(prompt, params)[0].num_cached_tokens > 0
+    assert llm.reset_prefix_cache()
+    assert llm.generate(prompt, params)[0].num_cached_tokens == 0
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+def test_a_kept_traceback_does_not_keep_the_engine(tiny, method):
+    before = set(psutil.Process().children())
+    llm = LLM(tiny, device="cpu", kernel_backend="reference")
+    (engine,) = set(psutil.Process().children()) - before
+    with (
+        mock.patch("concurrent.futures.Future.result", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt) as kept,
+    ):
+        list(getattr(llm, method)("a"))
+    del llm
+    wait_until(lambda: not engine.is_running(), seconds=20)
+    assert kept.tb

@@ -43,6 +43,8 @@ def _python():
     yield from _signature("tailrace.serve.build_app", build_app)
     for name in tailrace.__all__:
         kind = getattr(tailrace, name)
+        if not isinstance(kind, type):
+            continue
         yield f"class {name}"
         for base in kind.__mro__[1:]:
             if base in (ValueError, RuntimeError):

@@ -11,6 +11,7 @@ from tailrace.dispatch.policy import Policy
 from tailrace.dispatch.replica import Replica
 from tailrace.dispatch.request_queue import RequestQueue
 from tailrace.dispatch.request_state import RequestState
+from tailrace.dispatch.request_stats import RequestStats
 from tailrace.dispatch.routing import PrefixRouting, RoundRobin
 from tailrace.dispatch.suspects import SuspectQueue
 from tailrace.errors import ContextLengthError, EngineDeadError, OverloadedError
@@ -92,12 +93,13 @@ class Dispatcher:
             self._metrics.rejections["queue_full"].inc()
             raise OverloadedError(f"the server is busy: {limit} requests are waiting already")
 
-    def add(self, collector: Collector) -> None:
+    def add(self, collector: Collector) -> RequestStats:
         state = self._requests[collector] = RequestState(collector, next(self._arrivals))
         if state.is_live and (seconds := self._policy.queue_timeout_s):
             state.deadline = asyncio.get_running_loop().call_later(seconds, self._expire, state)
         self._waiting.add(state)
         self._dispatch()
+        return state.stats
 
     def abort(self, collector: Collector) -> None:
         if state := self._requests.get(collector):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from prometheus_client import Histogram
 
 from tailrace.inputs.request import Request
+from tailrace.outputs import RequestMetrics
 from tailrace.telemetry.metrics import EngineMetrics
 from tailrace_workers.protocol.messages import BACKGROUND
 
@@ -80,6 +81,19 @@ class RequestStats:
             metrics.prefill_time.observe(choice.first_token - scheduled)
             metrics.decode_time.observe(decoding)
             metrics.time_per_output_token.observe(decoding / max(choice.tokens - 1, 1))
+
+    def snapshot(self) -> RequestMetrics:
+        arrival, choices = self._request.arrival, self._choices
+        first_token = min((each.first_token for each in choices if each.first_token), default=0.0)
+        return RequestMetrics(
+            num_generation_tokens=sum(each.tokens for each in choices),
+            arrival_time=time.time() - (time.monotonic() - arrival),
+            queued_ts=arrival,
+            scheduled_ts=min((each.scheduled for each in choices if each.scheduled), default=0.0),
+            first_token_ts=first_token,
+            last_token_ts=max(each.last_token for each in choices),
+            first_token_latency=first_token - arrival if first_token else 0.0,
+        )
 
     def close(self, reason: str, default_metrics: EngineMetrics) -> None:
         """End the choices that are still open, and with them the request."""

@@ -7,6 +7,7 @@ from tailrace.config.lora_modules import NamedAdapter
 from tailrace.dispatch.dispatcher import Dispatcher
 from tailrace.dispatch.engine_client import EngineHandle
 from tailrace.dispatch.policy import Policy
+from tailrace.dispatch.request_stats import RequestStats
 from tailrace.errors import EngineDeadError
 from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
@@ -35,6 +36,7 @@ class FrontEnd:
         self.processor = InputProcessor(checkpoint, tokenizer)
         self.metrics = Metrics(checkpoint.served_names[0], checkpoint.engine)
         self.dispatcher = Dispatcher(policy or Policy(), self.metrics)
+        self._cache_resets = 0
         if engine:
             self.dispatcher.add_replica(engine)
 
@@ -77,10 +79,19 @@ class FrontEnd:
 
     def start(self, request: Request) -> Collector:
         """The caller must see to `abort`, unless it gets the last output."""
+        return self.start_with_stats(request)[0]
+
+    def start_with_stats(self, request: Request) -> tuple[Collector, RequestStats]:
         self._check_open()
+        if self._cache_resets:
+            salt = f"{self._cache_resets}\0{request.cache_salt or ''}"
+            request = dataclasses.replace(request, cache_salt=salt)
         collector = Collector(request, self.tokenizer, self.metrics.chunk_tokens.observe)
-        self.dispatcher.add(collector)
-        return collector
+        return collector, self.dispatcher.add(collector)
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests get other hashes, so no block cached so far is found again."""
+        self._cache_resets += 1
 
     def abort(self, collector: Collector) -> None:
         """Does nothing to a request that has ended."""

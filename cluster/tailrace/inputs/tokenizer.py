@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer: text to ids, ids to bytes, and the chat template."""
 
 import codecs
+import copy
 import inspect
 import json
 import re
@@ -140,6 +141,11 @@ class Tokenizer:
     @cached_property
     def template_traits(self) -> TemplateTraits:
         return probe(lambda messages, tools: self.render_chat(messages, {}, tools=tools))
+
+    @cached_property
+    def for_caller(self) -> Any:
+        """A copy of transformers' tokenizer, since its calls change the backend's truncation."""
+        return copy.deepcopy(self._pretrained)
 
     def guard(self, value: object) -> object:
         """A copy of text or JSON in which `encode` takes no marker for its special token."""

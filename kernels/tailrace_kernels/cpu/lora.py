@@ -179,7 +179,7 @@ class _Piece(NamedTuple):
     """One band and one part."""
 
     tokens: Pointer
-    count: int
+    num_tokens: int
     rows: Pointer  # [rows of the tile, inputs]
     stride: int
     inputs: int
@@ -211,7 +211,7 @@ def _add_update(words: Pointer, task: Task, dtype: DType) -> None:
         start = band[_SLOT] * args.slot_size + args.offsets[entry] * LANES
         piece = _Piece(
             tokens=tokens,
-            count=count,
+            num_tokens=count,
             rows=rows,
             stride=stride,
             inputs=args.inputs,
@@ -246,7 +246,7 @@ def _update(piece: _Piece, out: Rows, rank_zeros: Tile, output_zeros: Tile) -> N
             acc = accumulate(acc, at(piece.rows, k), piece.stride, weights, 0)
             weights = at(weights, LANES)
         store_tile(acc, at(reduced, first), padded_rank, LANES)
-    scale_row(reduced, piece.count * padded_rank, piece.scale, reduced)
+    scale_row(reduced, piece.num_tokens * padded_rank, piece.scale, reduced)
 
     for first in range(0, piece.width, PANEL):
         outputs = output_zeros
@@ -255,6 +255,6 @@ def _update(piece: _Piece, out: Rows, rank_zeros: Tile, output_zeros: Tile) -> N
             outputs = accumulate(outputs, at(reduced, k), padded_rank, weights, 0)
             weights = at(weights, PANEL)
         store_tile(outputs, piece.scratch, PANEL, PANEL)
-        for row in range(piece.count):
+        for row in range(piece.num_tokens):
             target = at(row_at(out, piece.tokens[row]), piece.column + first)
             add_row(target, at(piece.scratch, row * PANEL), min(piece.width - first, PANEL))

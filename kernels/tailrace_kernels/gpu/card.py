@@ -1,6 +1,6 @@
 """What the choice of kernels and tilings needs to know of a GPU."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ class Card(NamedTuple):
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
             return INTERPRETER
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         return cls(
             num_sms=properties.multi_processor_count,
             capability=10 * properties.major + properties.minor,

@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from support import batches
+from support.checkpoints import load_oracle
+from support.peft_adapters import save_adapter
 from support.servers import BIN, serve_run, wait_until
 from support.streams import Stream, traffic
 
@@ -24,6 +26,8 @@ ARGS = {
     "freeze_timeout_s": 5,
     "drain_timeout_s": 15,
     "data_dir": "~/jobs",
+    "enable_lora": True,
+    "allow_runtime_lora_updating": True,
 }
 STORY = {"prompt": "a cat", "seed": 1, "max_tokens": 300, "ignore_eos": True}
 DECODES = [
@@ -44,6 +48,18 @@ def server(long_tiny):
 @pytest.fixture(scope="module")
 def undisturbed(server):
     return [Stream(server, **body).result() for body in (*DECODES, PREFILL)]
+
+
+@pytest.fixture(scope="module")
+def with_adapter(server, long_tiny, undisturbed, tmp_path_factory):
+    """The first of `DECODES`, on an adapter that is loaded at run time."""
+    folder = tmp_path_factory.mktemp("adapter")
+    save_adapter(folder, load_oracle(long_tiny), strength=0.5)
+    body = {"lora_name": "tuned", "lora_path": str(folder)}
+    server.http.post("/v1/load_lora_adapter", json=body).raise_for_status()
+    result = Stream(server, **DECODES[0], model="tuned").result()
+    assert result != undisturbed[0]
+    return result
 
 
 def ranks(server):
@@ -74,11 +90,12 @@ def raylet_of(process):
     return next(parent for parent in process.parents() if parent.name() == "raylet")
 
 
-def check_streams_survive(server, undisturbed, strike):
+def check_streams_survive(server, undisturbed, strike, first_model=None):
     """Three requests are decoding and one is in its prefill when `strike` gets the ranks."""
     names = ("vllm:generation_tokens_total", "tailrace_resumed_streams_total")
     old, before = ranks(server), [server.metric(name) for name in names]
-    streams = [Stream(server, **body) for body in DECODES]
+    bodies = DECODES[0] | {"model": first_model}, *DECODES[1:]
+    streams = [Stream(server, **body) for body in bodies]
     for stream in streams:
         stream.begun()
     streams.append(Stream(server, **PREFILL))
@@ -123,9 +140,10 @@ def test_hang_ups_at_random_moments_harm_nobody(server, undisturbed):
 
 
 @pytest.mark.parametrize("victim", [LEADER, FOLLOWER], ids=["leader", "follower"])
-def test_a_death_in_prefill_and_decode(server, undisturbed, victim):
+def test_a_death_in_prefill_and_decode(server, undisturbed, with_adapter, victim):
     standby, owner = standby_ranks(server), server.process_named(":WorkerGroup")
-    check_streams_survive(server, undisturbed, lambda old: old[victim].kill())
+    expected = [with_adapter, *undisturbed[1:]]
+    check_streams_survive(server, expected, lambda old: old[victim].kill(), first_model="tuned")
     assert set(ranks(server)) == standby
     assert not is_gone(owner)
 

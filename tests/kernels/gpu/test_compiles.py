@@ -33,4 +33,5 @@ def test_every_kernel_compiles_and_fits_and_none_spills_on_sm_90():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     compiled = {tuple(line.split()[:2]) for line in done.stdout.splitlines()}
-    assert compiled == set(product(["sm_80", "sm_89", "sm_90", "sm_100"], kernel_names()))
+    expected = set(product(["sm_80", "sm_89", "sm_90", "sm_100"], kernel_names()))
+    assert compiled == expected - {("sm_80", "_quantize_rows")}  # It has no FP8 arithmetic.

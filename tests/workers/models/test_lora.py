@@ -57,7 +57,6 @@ def test_the_default_model_matches_transformers(tmp_path, pretrained_tokenizer):
     oracles = with_adapters(MODEL, tmp_path, {"r": 16, "lora_alpha": 32, "strength": 0.03})
     prompt = pretrained_tokenizer.encode("The capital of France is Paris, and that of Italy is")
     errors = worst_errors(make_engine(MODEL, **LORA), oracles, prompt)
-    print(errors)
     assert max(errors) < 0.05
 
 
@@ -74,9 +73,12 @@ def test_the_default_model_matches_transformers(tmp_path, pretrained_tokenizer):
     ],
 )
 def test_families_match_transformers(tmp_path, family, tensor, pipeline):
-    model = save_tiny(tmp_path / "model", family=family, **FAMILY_SAMPLES[family])
+    model = save_tiny(tmp_path / "model", torch.float32, family=family, **FAMILY_SAMPLES[family])
     some = {"target_modules": ["o_proj", "v_proj"], "layers_to_transform": [1], "strength": 0.5}
-    oracles = with_adapters(model, tmp_path, UNEVEN, some)
+    every = UNEVEN
+    if family == "qwen3_next":  # peft would extend an MLP's names to the routed experts.
+        every = {"r": 20, "target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]}
+    oracles = with_adapters(model, tmp_path, every, some)
     if tensor * pipeline == 1:
         assert max(worst_errors(make_engine(model, **LORA), oracles)) < 0.01
     else:

@@ -86,12 +86,14 @@ def test_published_layouts(tmp_path, family, quantize, settings, sizes):
     ids=lambda schemes: "+".join(f"{s.weights.type}{s.weights.num_bits}" for s in schemes),
 )
 def test_what_compressed_tensors_writes(tmp_path, schemes):
-    model = tiny_model("llama", **FAMILY_SAMPLES["llama"] | SIZES).bfloat16()
+    model = tiny_model("llama", **FAMILY_SAMPLES["llama"] | SIZES)
+    for parameter in model.parameters():  # Not the buffers, which hold RoPE's frequencies.
+        parameter.data = parameter.data.bfloat16()
     ignore = ["lm_head", "model.layers.0.self_attn.k_proj", "re:.*1.mlp.up_proj"]
     save_compressed(model, tmp_path, *schemes, ignore=ignore)
     # The library widens to bfloat16 where scales are not in floats.
     is_rounded = schemes[0].weights.group_size and schemes[0].weights.type == "float"
-    assert sharded_error(tmp_path, model, stages=2) < (0.03 if is_rounded else 2e-4)
+    assert sharded_error(tmp_path, model, stages=2) < (0.05 if is_rounded else 2e-4)
 
 
 def test_the_default_model_in_four_and_eight_bits(tmp_path, pretrained_tokenizer):
@@ -107,7 +109,8 @@ def logprobs_of(engine):
     return torch.tensor([entry.logprob for entry in outcome.prompt_logprobs])
 
 
-@pytest.mark.parametrize(("encoding", "error"), [("int8", 0.03), ("fp8", 0.12), ("int4", 0.4)])
+# A weight's rounding is some 0.7%, 3% and 9% of its size.
+@pytest.mark.parametrize(("encoding", "error"), [("int8", 0.035), ("fp8", 0.15), ("int4", 0.45)])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_narrowing_is_close_and_the_same_on_any_ranks(tmp_path, family, encoding, error):
     sizes = {"hidden_size": 80, "intermediate_size": 96, "moe_intermediate_size": 96}

@@ -4,6 +4,7 @@ GPTQ packs the codes of neighbouring inputs in a word, and AWQ those of neighbou
 pack zero points by row.
 """
 
+import torch
 from torch import Tensor
 
 from tailrace_kernels.weight import QuantizedWeight
@@ -21,8 +22,8 @@ def read_awq(stored: StoredMatrices) -> QuantizedWeight:
 
     def read_codes(suffix: str, axis: ShardedAxis) -> Tensor:
         # From its lowest bits, a word holds the rows 0, 2, 4, 6, 1, 3, 5 and 7.
-        fields = unpack(stored.read(suffix, ["I32"], axis, words), bits=4).unflatten(-1, (-1, 2, 4))
-        return fields.mT.flatten(-3)[..., own].mT
+        fields = unpack(stored.read(suffix, ["I32"], axis, words), bits=4)
+        return torch.unflatten(fields, -1, (-1, 2, 4)).mT.flatten(-3)[..., own].mT
 
     codes = read_codes(".qweight", stored.inputs)
     zeros = read_codes(".qzeros", groups_of(scheme, stored.inputs)) if scheme.has_zeros else None

@@ -84,5 +84,5 @@ def _sharded_inputs(shape: ModelShape, shard: Shard) -> Iterator[ShardedAxis]:
         else:
             heads, shared, size = mixer.value_heads, mixer.key_heads, mixer.value_size
         yield ShardedAxis(heads, shard.heads(heads, shared)[0]).scaled(size)
-        for part in filter(None, (layer.mlp, layer.experts)):
-            yield ShardedAxis(part.units, shard.units(part.units))
+        for units in (part.units for part in (layer.mlp, layer.experts) if part):
+            yield ShardedAxis(units, shard.units(units))
