@@ -13,7 +13,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import psutil
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from compressed_checkpoints import save_compressed, scheme
@@ -21,10 +20,11 @@ from engine_turns import MODEL, start_engine, take_turns, time_requests
 from gpu_check.driving import run
 from tailrace_workers.engine.core import Engine
 from tailrace_workers.execution.hardware import return_freed_memory
+from tailrace_workers.protocol.checkpoint_files import fetch
 from tailrace_workers.protocol.messages import Sampling
 
 NARROWINGS = ("int8", "fp8", "int4")
-CHECKPOINTS = {"W8A16": {}, "W4A16": {"group_size": 64}, "NVFP4A16": {}, "MXFP4A16": {}}
+CHECKPOINTS = {"W8A16": {"strategy": "channel", "group_size": None}, "W4A16": {"group_size": 64}, "NVFP4A16": {}, "MXFP4A16": {}}
 WINDOW, WINDOWS = 512, 8
 
 
@@ -36,7 +36,7 @@ def resident_bytes() -> int:
 
 def load(model: str, name: str, parent: Path) -> tuple[Engine, int, int | None]:
     """The engine, what a second one adds to this process's memory, and its files' size."""
-    folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    folder = fetch(model, None, "model.safetensors").parent
     if name in CHECKPOINTS:
         folder = parent / name
         chosen = scheme(name, **CHECKPOINTS[name])
@@ -81,8 +81,8 @@ def main() -> None:
     for name, (engine, resident, stored) in loaded.items():
         rate, prefill = decodes[name].decode_rate, prefills[name].prefill_seconds
         print(
-            f"| {name} | {rate:.1f} ({rate / decodes['16 bits'].decode_rate:.2f}×) "
-            f"| {WINDOW / prefill:.0f} ({prefills['16 bits'].prefill_seconds / prefill:.2f}×) "
+            f"| {name} | {rate:.1f} ({rate / decodes['16 bits'].decode_rate:.2f}x) "
+            f"| {WINDOW / prefill:.0f} ({prefills['16 bits'].prefill_seconds / prefill:.2f}x) "
             f"| {resident / 1e6:.0f} | {f'{stored / 1e6:.0f}' if stored else ''} "
             f"| {perplexity(engine, windows):.2f} |"
         )
