@@ -24,7 +24,12 @@ from tailrace_workers.protocol.checkpoint_files import fetch
 from tailrace_workers.protocol.messages import Sampling
 
 NARROWINGS = ("int8", "fp8", "int4")
-CHECKPOINTS = {"W8A16": {"strategy": "channel", "group_size": None}, "W4A16": {"group_size": 64}, "NVFP4A16": {}, "MXFP4A16": {}}
+CHECKPOINTS = {
+    "W8A16": {"strategy": "channel", "group_size": None},
+    "W4A16": {"group_size": 64},
+    "NVFP4A16": {},
+    "MXFP4A16": {},
+}
 WINDOW, WINDOWS = 512, 8
 
 

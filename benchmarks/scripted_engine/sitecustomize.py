@@ -13,7 +13,7 @@ TOKENS = (2644, 284, 260, 2767, 30)
 
 class ScriptedEngine:
     cache_tokens = max_length = 2**30
-    backend = "scripted"
+    backend = arithmetic = "scripted"
     device = "cpu"
 
     def __init__(self, config, *_, **__):

@@ -61,6 +61,10 @@ class Backend(Protocol):
     """Every operation gives a token the same bits, whatever else is in the step."""
     device: torch.device
     activation_dtype: torch.dtype
+    product_dtype: torch.dtype
+    """What the inputs of matmuls are rounded to."""
+    arithmetic: str
+    """A name for how it computes. Backends with different ones give different bits."""
     cache_dtypes: CacheDtypes
 
     def linear(self, weight: LinearWeight, epilogue: Epilogue = NO_EPILOGUE) -> Linear:

@@ -71,5 +71,6 @@ class Linear(Protocol):
     def lookup(self, ids: Tensor) -> Tensor:
         """[tokens] -> [tokens, inputs], so that tied embeddings need no second copy.
 
-        These are the weight's rows, with no epilogue. It must be in floats. Ids are not checked.
+        These are the weight's rows, with no epilogue. It must be in floats, and not gated.
+        Ids are not checked.
         """

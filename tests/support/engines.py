@@ -29,8 +29,10 @@ class Outcome:
         self.finish_reason, self.cached_tokens = output.finish_reason, output.cached_tokens
 
 
-def make_config(model, device="cpu", **arguments):
-    return checkpoint.resolve(AsyncEngineArgs(model, device=device, **arguments)).engine
+def make_config(model, device="cpu", cpu_arithmetic="float32", **arguments):
+    """In float32 arithmetic, to which tight tolerances apply, unless a test asks for another."""
+    args = AsyncEngineArgs(model, device=device, cpu_arithmetic=cpu_arithmetic, **arguments)
+    return checkpoint.resolve(args).engine
 
 
 def make_engine(model, **arguments):

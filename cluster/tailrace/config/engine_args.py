@@ -72,6 +72,8 @@ class AsyncEngineArgs(BaseModel):
     """`fp8`, `int8` or `int4` narrows 16-bit weights as they load. Quantised ones need nothing."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """`fp8` halves the KV cache on a GPU."""
+    cpu_arithmetic: Literal["auto", "float32", "avx512_bf16", "amx"] = "auto"
+    """`auto` multiplies bfloat16 weights in bfloat16 where the CPU can. `float32` is more exact."""
     kernel_backend: Literal["auto", "cpu", "triton", "reference"] = "auto"
     """`auto` takes `cpu` on a CPU and `triton` on a GPU."""
     load_format: Literal["auto", "dummy"] = "auto"

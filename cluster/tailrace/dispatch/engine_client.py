@@ -74,6 +74,7 @@ class EngineClient:
         self.first_sequence_id = handshake.first_sequence_id
         self.max_num_seqs = handshake.max_num_seqs
         self.backend = handshake.backend
+        self.arithmetic = handshake.arithmetic
         self.is_up = True
         self.has_frozen = False
 

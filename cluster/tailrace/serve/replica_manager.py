@@ -43,6 +43,7 @@ class ReplicaManager:
         self._prefix = spec.leader_prefix(app_name)
         self._dispatcher = dispatcher
         self._backend = ""
+        self._first_arithmetic: str | None = None
         self._watchers: dict[str, asyncio.Task[None]] = {}  # By the name of the leader's actor.
         self._connections: dict[Replica, _Connection] = {}
 
@@ -70,6 +71,7 @@ class ReplicaManager:
                 "state": replica.status,
                 "running": replica.running,
                 "waiting": replica.waiting,
+                "arithmetic": self._connections[replica].client.arithmetic,
                 "ranks": [rank._asdict() for rank in self._connections[replica].ranks],
             }
         for index in range(self._args.fewest_replicas):
@@ -135,6 +137,7 @@ class ReplicaManager:
         replica = self._dispatcher.add_replica(connection.client)
         self._connections[replica] = connection
         self._backend = connection.client.backend
+        self._warn_if_arithmetic_differs(replica.index, connection.client.arithmetic)
         self._dispatcher.listen()
         if self.has_served.is_set():
             logger.info("Group %d is ready.", replica.index)
@@ -151,6 +154,17 @@ class ReplicaManager:
             what = "froze" if connection.client.has_frozen else "died"
             logger.error(
                 "Group %d %s. Its requests go on, and it is replaced.", replica.index, what
+            )
+
+    def _warn_if_arithmetic_differs(self, index: int, arithmetic: str) -> None:
+        self._first_arithmetic = self._first_arithmetic or arithmetic
+        if arithmetic != self._first_arithmetic:
+            logger.warning(
+                "Group %d computes with %s, and the first group with %s, so a request's tokens may "
+                "depend on its group. Use one kind of machine, or on CPUs set cpu_arithmetic.",
+                index,
+                arithmetic,
+                self._first_arithmetic,
             )
 
     async def _drain_when_retiring(self, leader: Any, replica: Replica) -> None:

@@ -7,17 +7,22 @@ A decode is bound by memory latency, with little arithmetic to hide it behind. S
 prefetches the same offset of a later block: the processor drops prefetches that come in bursts.
 """
 
-import math
 from typing import NamedTuple
 
-from tailrace_kernels.cpu.intrinsics import vector
+from tailrace_kernels.cpu.attention_tile import (
+    Piece,
+    count_tiles,
+    locate_piece,
+    scale_query,
+    softmax,
+    store_output,
+)
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine
 from tailrace_kernels.cpu.intrinsics.memory import (
     DType,
     Pointer,
     as_bytes,
     at,
-    is_null,
     itemsize,
     prefetch,
 )
@@ -26,10 +31,9 @@ from tailrace_kernels.cpu.intrinsics.tile import Tile, accumulate, store_tile, z
 from tailrace_kernels.cpu.intrinsics.vector import LANES
 from tailrace_kernels.cpu.kv_blocks import AttentionArgs, KVHead, block_offset, locate_head
 from tailrace_kernels.cpu.operation import Batch, Split, Task, row_at, share, task_kernel, unpack
-from tailrace_kernels.cpu.pointwise import scale_row
+from tailrace_kernels.cpu.pointwise import clear_row
 
 TILE_ROWS = 6
-"""A row is one query head of one token. A tile's rows share a KV head and a sequence."""
 
 _HALF_TILE_ROWS = TILE_ROWS // 2
 # The widths, in vectors, of full and half tiles: for queries times keys (QK), and for
@@ -51,18 +55,6 @@ class _Context(NamedTuple):
     next_length: int
 
 
-class _Piece(NamedTuple):
-    """One tile in one KV head."""
-
-    kv_head: int
-    first_row: int
-    rows: int
-    first_position: int
-    """Where the context starts. The blocks before it are behind the window, and may be stale."""
-    length: int
-    head: KVHead
-
-
 def scratch_stride(head_size: int, max_length: int) -> int:
     """A row of scratch holds a query [head_size], its accumulator [head_size] and its scores.
 
@@ -75,57 +67,31 @@ def scratch_stride(head_size: int, max_length: int) -> int:
 def attend(words: Pointer, task: Task, dtype: DType) -> None:
     args = unpack(AttentionArgs, words)
     batch = unpack(Batch, task.batch)
-    tiles = batch.tiling_starts[args.tiling + 1] - batch.tiling_starts[args.tiling] - 1
-    pieces = args.kv_heads * tiles
+    pieces = args.kv_heads * count_tiles(args, batch)
     for index in share(task, pieces):
-        piece = _locate_piece(args, batch, index, tiles, dtype)
-        upcoming = _locate_piece(args, batch, min(index + 1, pieces - 1), tiles, dtype)
-        context = _Context(piece.head, piece.length, upcoming.head, upcoming.length)
-        _attend_piece(args, batch.positions, piece, context, row_at(args.scratch, task.thread))
-
-
-@routine
-def _locate_piece(
-    args: AttentionArgs, batch: Batch, index: int, tiles: int, value_dtype: DType
-) -> _Piece:
-    kv_head, tile = divmod(index, tiles)
-    bounds = at(batch.tile_starts, batch.tiling_starts[args.tiling] + tile)
-    group = args.query_heads // args.kv_heads
-    first_token, last_token = bounds[0] // group, (bounds[1] - 1) // group
-    first_block = max(batch.positions[first_token] + 1 - args.window, 0) // args.block_size
-    first_position = first_block * args.block_size
-    return _Piece(
-        kv_head=kv_head,
-        first_row=bounds[0],
-        rows=bounds[1] - bounds[0],
-        first_position=first_position,
-        length=batch.positions[last_token] + 1 - first_position,
-        head=locate_head(args, batch, last_token, kv_head, first_block, value_dtype),
-    )
+        piece = locate_piece(args, batch, index)
+        upcoming = locate_piece(args, batch, min(index + 1, pieces - 1))
+        context = _Context(
+            head=locate_head(args, piece.block_table, piece.kv_head, dtype),
+            length=piece.length,
+            next_head=locate_head(args, upcoming.block_table, upcoming.kv_head, dtype),
+            next_length=upcoming.length,
+        )
+        _attend_piece(args, batch, piece, context, row_at(args.scratch, task.thread))
 
 
 @routine
 def _attend_piece(
-    args: AttentionArgs, positions: Pointer, piece: _Piece, context: _Context, scratch: Pointer
+    args: AttentionArgs, batch: Batch, piece: Piece, context: _Context, scratch: Pointer
 ) -> None:
-    head_size = args.head_size
-    group = args.query_heads // args.kv_heads
-    first_head = piece.kv_head * group
-    first_row = piece.first_row
-    rows = piece.rows
+    rows, stride = piece.rows, args.scratch_stride
     padded_rows = _HALF_TILE_ROWS if rows <= _HALF_TILE_ROWS else TILE_ROWS
-    stride = args.scratch_stride
     queries = scratch
-    acc = at(queries, head_size)
-    scores = at(queries, 2 * head_size)
-
+    acc = at(queries, args.head_size)
+    scores = at(queries, 2 * args.head_size)
     for row in range(padded_rows):
-        token, head_in_group = divmod(first_row + min(row, rows - 1), group)
-        query = at(row_at(args.qkv, token), (first_head + head_in_group) * head_size)
-        scale = args.score_scale
-        if not is_null(args.query_scales):
-            scale *= args.query_scales[positions[token]]
-        scale_row(query, head_size, scale, at(queries, row * stride))
+        scale_query(args, batch, piece, min(row, rows - 1), at(queries, row * stride))
+
     if args.block_size % LANES != 0:
         _qk_matmul(zero_tile(TILE_ROWS, 1, LANES), 1, queries, context, scores, stride)
     elif padded_rows == TILE_ROWS:
@@ -136,12 +102,11 @@ def _attend_piece(
         _qk_matmul(half_qk, _HALF_QK_VECTORS, queries, context, scores, stride)
 
     row_sums = queries  # The queries are not needed again.
-    for row in range(padded_rows):
-        token, head_in_group = divmod(first_row + row, group)
-        visible = positions[token] + 1 - piece.first_position if row < rows else 0
-        sink = -math.inf if is_null(args.sinks) else args.sinks[first_head + head_in_group]
-        row_scores = at(scores, row * stride)
-        row_sums[row * stride] = _softmax(row_scores, visible, args.window, context.length, sink)
+    for row in range(rows):
+        row_sums[row * stride] = softmax(args, batch, piece, row, at(scores, row * stride))
+    for row in range(rows, padded_rows):
+        clear_row(at(scores, row * stride), context.length)
+
     if padded_rows == TILE_ROWS:
         full_pv = zero_tile(TILE_ROWS, _PV_VECTORS, LANES)
         _pv_matmul(full_pv, _PV_VECTORS, scores, context, acc, stride)
@@ -150,9 +115,7 @@ def _attend_piece(
         _pv_matmul(half_pv, _HALF_PV_VECTORS, scores, context, acc, stride)
 
     for row in range(rows):
-        token, head_in_group = divmod(first_row + row, group)
-        out = at(args.out, (token * args.query_heads + first_head + head_in_group) * head_size)
-        scale_row(at(acc, row * stride), head_size, 1.0 / row_sums[row * stride], out)
+        store_output(args, piece, row, at(acc, row * stride), row_sums[row * stride])
 
 
 @routine
@@ -215,24 +178,6 @@ def _qk_matmul(
 def _next_vector(block: int, slot: int, block_size: int) -> tuple[int, int]:
     """The block and slot at which the following vector of positions starts."""
     return (block, slot + LANES) if slot + LANES < block_size else (block + 1, 0)
-
-
-@routine
-def _softmax(scores: Pointer, visible: int, window: int, length: int, sink: float) -> float:
-    """Turn `scores` [length] into unnormalised probabilities, and return their sum with the sink.
-
-    They are zero outside the `window` positions that come before `visible`.
-    """
-    start = max(visible - window, 0)
-    in_window = at(scores, start)
-    count = visible - start
-    row_max = vector.reduce_max(in_window, count)
-    row_sum = vector.exp_and_sum(in_window, count, row_max, 1.0, in_window)
-    for position in range(start):
-        scores[position] = 0.0
-    for position in range(visible, length):
-        scores[position] = 0.0
-    return row_sum if sink == -math.inf else row_sum + math.exp(sink - row_max)
 
 
 @routine

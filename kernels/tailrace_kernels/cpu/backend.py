@@ -13,34 +13,13 @@ from tailrace_kernels.cpu import activation as activations
 from tailrace_kernels.cpu import pointwise, sampling
 from tailrace_kernels.cpu.cache import PagedCache
 from tailrace_kernels.cpu.experts import CpuExperts
-from tailrace_kernels.cpu.linear import PackedMatrix
+from tailrace_kernels.cpu.linear import CpuLinear
 from tailrace_kernels.cpu.lora import CpuLora
 from tailrace_kernels.cpu.program import Threads
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue
 from tailrace_kernels.lora import LoraShape
 from tailrace_kernels.weight import LinearWeight
-
-
-class CpuLinear:
-    """The epilogue is operations of its own, which cost little in a recorded pass."""
-
-    def __init__(self, backend: "CpuBackend", matrix: PackedMatrix, epilogue: Epilogue) -> None:
-        self._backend = backend
-        self._matrix = matrix
-        self._epilogue = epilogue
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        out = self._matrix.matmul(rows)
-        if self._epilogue.bias is not None:
-            self._backend.add_bias(out, self._epilogue.bias)
-        if self._epilogue.activation is None:
-            return out
-        gates, values = out.chunk(2, dim=1)
-        return self._backend.gate(gates, values, self._epilogue.activation)
-
-    def lookup(self, ids: Tensor) -> Tensor:
-        return self._matrix.lookup(ids)
 
 
 class CpuBackend:
@@ -50,10 +29,24 @@ class CpuBackend:
     is_asynchronous = False
     batch_invariant = True
 
-    def __init__(self, weight_dtype: torch.dtype, threads: int, has_experts: bool = False) -> None:
+    def __init__(
+        self,
+        weight_dtype: torch.dtype,
+        threads: int,
+        has_experts: bool = False,
+        arithmetic: str = "float32",
+        caches_pairs: bool = False,
+    ) -> None:
+        """Other `arithmetic` is for bfloat16 weights. With `caches_pairs`, attention has it too."""
         self.device = torch.device("cpu")
+        self.arithmetic = arithmetic
         self.activation_dtype = torch.float32
+        self.product_dtype = torch.float32 if arithmetic == "float32" else torch.bfloat16
         self.cache_dtypes = precise_cache_dtypes(weight_dtype, has_experts)
+        if caches_pairs:
+            self.cache_dtypes = self.cache_dtypes._replace(
+                keys=torch.bfloat16, values=torch.bfloat16
+            )
         self._weight_dtype = weight_dtype
         self._threads = Threads(threads)
         numba.set_num_threads(threads)
@@ -61,33 +54,29 @@ class CpuBackend:
         torch.set_num_threads(1)
 
     def linear(self, weight: LinearWeight, epilogue: Epilogue = NO_EPILOGUE) -> CpuLinear:
-        matrix = PackedMatrix(weight, self._weight_dtype, self._threads)
-        return CpuLinear(self, matrix, epilogue.copied_to(self.device, self.activation_dtype))
+        return CpuLinear(weight, epilogue, self._weight_dtype, self.arithmetic, self._threads)
 
     def experts(
         self, weights: ExpertWeights, routing: Routing, activation: Activation
     ) -> CpuExperts:
-        router = self.linear(weights.router, Epilogue(weights.router_bias))
-        return CpuExperts(weights, router, routing, activation, self._weight_dtype, self._threads)
+        dtype, threads = self._weight_dtype, self._threads
+        # It is small, and rounding its inputs would change more close choices.
+        router = CpuLinear(weights.router, Epilogue(weights.router_bias), dtype, "float32", threads)
+        return CpuExperts(weights, router, routing, activation, dtype, self.arithmetic, threads)
 
     def kv_cache(
         self, shape: CacheShape, blocks: Sequence[int], ropes: Sequence[Rope]
     ) -> PagedCache:
-        return PagedCache(shape, blocks, ropes, self.cache_dtypes, self._threads)
+        return PagedCache(shape, blocks, ropes, self.cache_dtypes, self.arithmetic, self._threads)
 
     def lora(self, shape: LoraShape) -> CpuLora:
         return CpuLora(shape, self._weight_dtype, self._threads)
 
     def add_bias(self, rows: Tensor, bias: Tensor) -> None:
-        with self._threads.unchecked():
-            update = bias.expand(rows.shape)
-        self.add(rows, update)
+        pointwise.add_bias(rows, bias, self._threads)
 
     def add(self, rows: Tensor, update: Tensor) -> None:
-        args = pointwise.AddRmsNormArgs(
-            residual=rows, update=update, weight=None, out=rows, width=rows.shape[1], eps=0.0
-        )
-        self._threads.submit(pointwise.add_rms_norm, args)
+        pointwise.add(rows, update, self._threads)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]

@@ -19,8 +19,14 @@ from tailrace_kernels.cache import (
     DeltaNetWeights,
     Rope,
 )
-from tailrace_kernels.cpu import attention, delta_net, kv_blocks, pointwise
-from tailrace_kernels.cpu.attention import TILE_ROWS
+from tailrace_kernels.cpu import (
+    attention,
+    delta_net,
+    dot_products,
+    kv_blocks,
+    pair_attention,
+    pointwise,
+)
 from tailrace_kernels.cpu.intrinsics.memory import allocate, prefault_in_background
 from tailrace_kernels.cpu.intrinsics.vector import LANES
 from tailrace_kernels.cpu.operation import Batch, Executor
@@ -37,11 +43,15 @@ class PagedCache:
         blocks: Sequence[int],
         ropes: Sequence[Rope],
         dtypes: CacheDtypes,
+        arithmetic: str,
         executor: Executor,
     ) -> None:
         self._shape = shape
         self._ropes = [rope.to(torch.device("cpu")) for rope in ropes]
         self._executor = executor
+        self._arithmetic = arithmetic
+        self._holds_pairs = dtypes.keys == torch.bfloat16
+        self._kernels = pair_attention if self._holds_pairs else attention
         # Keys and values, or the convolution's inputs and the matrices.
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
         # Layers with as many query heads to a KV head share a tiling of each step.
@@ -69,7 +79,7 @@ class PagedCache:
             tile_starts: list[int] = []
             tiling_starts = [0]
             for group in self._groups:
-                tile_starts += _tile_starts(query_starts, group)
+                tile_starts += _tile_starts(query_starts, group, self._kernels.TILE_ROWS)
                 tiling_starts.append(len(tile_starts))
             _, table_height, table_width = batch.block_tables.shape
             record = Batch(
@@ -104,7 +114,9 @@ class PagedCache:
         keys, values = self._tensors[layer if shape.kv_source is None else shape.kv_source]
         rope = self._ropes[shape.rope]
         group = shape.query_heads // shape.kv_heads
-        scratch_stride = attention.scratch_stride(shape.head_size, self._shape.max_length)
+        tile_rows = self._kernels.TILE_ROWS
+        scratch_stride = self._kernels.scratch_stride(shape.head_size, self._shape.max_length)
+        unit = dot_products.compile_for(self._arithmetic).address if self._holds_pairs else 0
         out = executor.output(qkv.shape[0], shape.output_width)
         args = kv_blocks.AttentionArgs(
             qkv=qkv,
@@ -114,7 +126,7 @@ class PagedCache:
             query_scales=rope.query_scales,
             sinks=weights.sinks,
             out=out,
-            scratch=executor.scratch(TILE_ROWS * scratch_stride),
+            scratch=executor.scratch((tile_rows + 1) * scratch_stride),
             scratch_stride=scratch_stride,
             query_heads=shape.query_heads,
             kv_heads=shape.kv_heads,
@@ -126,10 +138,15 @@ class PagedCache:
             score_scale=shape.score_scale,
             pool=shape.pool,
             tiling=self._groups.index(group),
+            dot_products=unit,
         )
-        executor.submit(kv_blocks.rotate_and_cache, args, values.dtype)
-        pieces_per_token = shape.kv_heads * math.ceil(group / TILE_ROWS)
-        executor.submit(attention.attend, args, values.dtype, pieces_per_token)
+        pieces_per_token = shape.kv_heads * math.ceil(group / tile_rows)
+        if self._holds_pairs:
+            executor.submit(pair_attention.rotate_and_cache_pairs, args)
+            executor.submit(pair_attention.attend_pairs, args, pieces_per_token=pieces_per_token)
+        else:
+            executor.submit(kv_blocks.rotate_and_cache, args, values.dtype)
+            executor.submit(attention.attend, args, values.dtype, pieces_per_token)
         return out
 
     def delta_net(self, layer: int, inputs: Tensor, weights: DeltaNetWeights) -> Tensor:
@@ -173,8 +190,8 @@ def _as_int32(tensor: Tensor) -> Tensor:
     return tensor.int().contiguous()
 
 
-def _tile_starts(query_starts: list[int], group: int) -> list[int]:
+def _tile_starts(query_starts: list[int], group: int, tile_rows: int) -> list[int]:
     """Each tile's first row (token * group + head in the group), and then the number of rows."""
     bounds = [start * group for start in query_starts]
-    starts = [row for start, stop in pairwise(bounds) for row in range(start, stop, TILE_ROWS)]
+    starts = [row for start, stop in pairwise(bounds) for row in range(start, stop, tile_rows)]
     return [*starts, bounds[-1]]

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from tailrace_kernels.cpu.activation import ActivationArgs, gate_row
-from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine
+from tailrace_kernels.cpu.gated import PRODUCTS_WIDTH, Gating, multiply_gated
+from tailrace_kernels.cpu.intrinsics.compiler import ceil_div
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, is_null
 from tailrace_kernels.cpu.intrinsics.vector import LANES, load, multiply_add, splat, store
 from tailrace_kernels.cpu.operation import (
@@ -28,7 +27,8 @@ from tailrace_kernels.cpu.operation import (
     unpack,
 )
 from tailrace_kernels.cpu.packed_weight import PackedWeight
-from tailrace_kernels.cpu.pointwise import add_row, scale_row
+from tailrace_kernels.cpu.pointwise import add_row, copy_row
+from tailrace_kernels.cpu.rounding import as_pairs, pairs_stride
 from tailrace_kernels.cpu.routing import (
     Grouping,
     RouteArgs,
@@ -49,23 +49,18 @@ from tailrace_kernels.cpu.strips import (
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import Activation, Linear
 
-_PAIR_WIDTH = 2 * STRIP_WIDTH  # A strip of gates, and then the strip of their values.
-_PAIRS_AT_ONCE = 2  # A narrow weight's matmul wants four strips for one row.
-_PRODUCTS_WIDTH = _PAIRS_AT_ONCE * _PAIR_WIDTH
-
 
 class _GateUpArgs(NamedTuple):
-    rows: Rows  # [tokens, hidden]
+    rows: Rows  # [tokens, hidden], or their pairs
     grouping: Grouping
     weight: Strips  # [experts, pairs of strips, ...]
-    bias: Floats  # [experts, pairs of strips, _PAIR_WIDTH], or null
+    gating: Gating
     out: Floats  # [slots, out_stride]
-    scratch: Rows  # [threads, BAND_ROWS * (_PRODUCTS_WIDTH + gathered_stride)]
+    scratch: Rows  # [threads, BAND_ROWS * (PRODUCTS_WIDTH + gathered_stride)]
     hidden: int
-    units: int
+    row_words: int
     gathered_stride: int
     out_stride: int
-    activation: ActivationArgs
 
 
 class _DownArgs(NamedTuple):
@@ -96,47 +91,51 @@ class CpuExperts:
         routing: Routing,
         activation: Activation,
         dtype: torch.dtype,
+        arithmetic: str,
         executor: Executor,
     ) -> None:
         experts, hidden, units = weights.down.shape
         self._experts, self._hidden, self._units = experts, hidden, units
         self._router = router
         self._routing = routing
-        self._activation = ActivationArgs.of(activation)
         self._executor = executor
         self._choice_bias = _as_floats(weights.choice_bias, default=torch.zeros(experts))
         self._expert_scales = _as_floats(weights.expert_scales, default=torch.ones(experts))
         self._cursors = torch.empty(experts, dtype=torch.int32)
         self._down_bias = _as_floats(weights.down_bias)
-        self._gate_up_bias = None
-        if weights.gate_up_bias is not None:
-            self._gate_up_bias = _as_floats(_in_pairs_of_strips(weights.gate_up_bias))
-        self._gate_up = PackedWeight(weights.gate_up, dtype, in_pairs=True)
-        self._down = PackedWeight(weights.down, dtype)
+        self._gating = Gating.of(weights.gate_up_bias, activation, units)
+        self._gate_up = PackedWeight(weights.gate_up, dtype, arithmetic, gated=True)
+        self._down = PackedWeight(weights.down, dtype, arithmetic)
 
     def __call__(self, rows: Tensor, router_rows: Tensor) -> Tensor:
         executor, hidden, units = self._executor, self._hidden, self._units
         tokens, top_k = len(rows), self._routing.top_k
         grouping, shares = self._route(router_rows)
 
-        gathered_stride, activated_stride = _padded(hidden), _padded(units)
+        if self._gate_up.takes_pairs:
+            rows = as_pairs(rows, hidden, executor)
+        gathered_stride, activated_stride = _padded(rows.shape[1]), _padded(units)
         activated = executor.output(tokens, top_k * activated_stride)
         gate_up_args = _GateUpArgs(
             rows=rows,
             grouping=grouping,
             weight=self._gate_up.strips,
-            bias=self._gate_up_bias,
+            gating=self._gating,
             out=activated,
-            scratch=executor.scratch(BAND_ROWS * (_PRODUCTS_WIDTH + gathered_stride)),
+            scratch=executor.scratch(BAND_ROWS * (PRODUCTS_WIDTH + gathered_stride)),
             hidden=hidden,
-            units=units,
+            row_words=rows.shape[1],
             gathered_stride=gathered_stride,
             out_stride=activated_stride,
-            activation=self._activation,
         )
         pieces_per_token = top_k * math.ceil(units / STRIP_WIDTH)
         executor.submit(_gate_up, gate_up_args, pieces_per_token=pieces_per_token)
 
+        if self._down.takes_pairs:
+            activated, activated_stride = (
+                as_pairs(activated, units, executor, top_k),
+                pairs_stride(units),
+            )
         updates = executor.output(tokens, top_k * hidden)
         down_args = _DownArgs(
             activated=activated,
@@ -201,13 +200,6 @@ def _as_floats(tensor: Tensor | None, default: Tensor | None = None) -> Tensor |
     return default if tensor is None else torch.empty(tensor.shape).copy_(tensor)
 
 
-def _in_pairs_of_strips(bias: Tensor) -> Tensor:
-    """[experts, 2 * units], gates and then values -> each strip of gates before its values"""
-    halves = torch.unflatten(bias, 1, (2, -1))
-    halves = functional.pad(halves, (0, -halves.shape[2] % STRIP_WIDTH))
-    return torch.unflatten(halves, 2, (-1, STRIP_WIDTH)).transpose(1, 2).flatten(1)
-
-
 def _padded(width: int) -> int:
     """An odd number of cache lines, so that a tile's rows do not compete for one cache set."""
     return (math.ceil(width / LANES) | 1) * LANES
@@ -216,42 +208,20 @@ def _padded(width: int) -> int:
 @task_kernel(Split.BY_PIECES)
 def _gate_up(words: Pointer, task: Task) -> None:
     args = unpack(_GateUpArgs, words)
-    pairs = ceil_div(args.units, STRIP_WIDTH)
+    pairs = ceil_div(args.gating.units, STRIP_WIDTH)
     products = row_at(args.scratch, task.thread)
-    gathered = at(products, BAND_ROWS * _PRODUCTS_WIDTH)
+    gathered = at(products, BAND_ROWS * PRODUCTS_WIDTH)
     pieces = share(task, count_bands(args.grouping) * pairs)
     for index in bands_of(pieces, pairs):
         expert, first_slot, rows = locate_band(args.grouping, index)
-        _gather(args, first_slot, rows, gathered)
+        for row in range(rows):
+            token = args.grouping.choices[first_slot + row] // args.grouping.top_k
+            copy_row(
+                row_at(args.rows, token), args.row_words, at(gathered, row * args.gathered_stride)
+            )
         band = Band(gathered, args.gathered_stride, rows, args.hidden)
-        own = strips_of(pieces, pairs, index)
-        for pair in range(own.start, own.stop, _PAIRS_AT_ONCE):
-            width = min(_PAIRS_AT_ONCE, own.stop - pair) * _PAIR_WIDTH
-            first_strip = 2 * (expert * pairs + pair)
-            multiply_strips(args.weight, first_strip, band, products, width, width)
-            for row in range(rows):
-                gate_up = at(products, row * width)
-                if not is_null(args.bias):
-                    add_row(gate_up, at(args.bias, first_strip * STRIP_WIDTH), width)
-                _activate(args, gate_up, width, first_slot + row, pair * STRIP_WIDTH)
-
-
-@routine
-def _activate(args: _GateUpArgs, gate_up: Pointer, width: int, slot: int, first_unit: int) -> None:
-    """`gate_up` is pairs of strips, `width` numbers in all."""
-    for pair in range(width // _PAIR_WIDTH):
-        gates = at(gate_up, pair * _PAIR_WIDTH)
-        unit = first_unit + pair * STRIP_WIDTH
-        units = min(STRIP_WIDTH, args.units - unit)
-        out = at(args.out, slot * args.out_stride + unit)
-        gate_row(args.activation, gates, at(gates, STRIP_WIDTH), units, out)
-
-
-@routine
-def _gather(args: _GateUpArgs, first_slot: int, rows: int, out: Pointer) -> None:
-    for row in range(rows):
-        token = args.grouping.choices[first_slot + row] // args.grouping.top_k
-        scale_row(row_at(args.rows, token), args.hidden, 1.0, at(out, row * args.gathered_stride))
+        own, out = strips_of(pieces, pairs, index), at(args.out, first_slot * args.out_stride)
+        multiply_gated(args.weight, args.gating, expert, own, band, products, out, args.out_stride)
 
 
 @task_kernel(Split.BY_PIECES)

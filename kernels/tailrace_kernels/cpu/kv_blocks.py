@@ -49,6 +49,7 @@ class AttentionArgs(NamedTuple):
     score_scale: float
     pool: int
     tiling: int
+    dot_products: int  # Their address, if the cache holds pairs of bfloat16.
 
 
 class KVHead(NamedTuple):
@@ -63,19 +64,12 @@ class KVHead(NamedTuple):
 
 
 @routine
-def locate_head(
-    args: AttentionArgs,
-    batch: Batch,
-    token: int,
-    kv_head: int,
-    first_block: int,
-    value_dtype: DType,
-) -> KVHead:
+def locate_head(args: AttentionArgs, table: Pointer, kv_head: int, value_dtype: DType) -> KVHead:
     head_elements = args.block_size * args.head_size
     return KVHead(
         keys=at(args.keys, kv_head * head_elements),
         values=at(pointer_to(args.values, value_dtype), kv_head * head_elements),
-        block_table=at(block_table(batch, args.pool, token), first_block),
+        block_table=table,
         block_stride=args.kv_heads * head_elements,
         block_size=args.block_size,
         head_size=args.head_size,
@@ -95,20 +89,15 @@ def rotate_and_cache(words: Pointer, task: Task, dtype: DType) -> None:
     args = unpack(AttentionArgs, words)
     batch = unpack(Batch, task.batch)
     head_size = args.head_size
-    output_width = args.query_heads * head_size
     for token in share(task, task.tokens):
-        if is_padding(batch, token):
-            clear_row(at(args.out, token * output_width), output_width)
+        if not rotate_token(args, batch, token):
             continue
-        position = batch.positions[token]
         qkv = row_at(args.qkv, token)
-        cos_sin = at(args.cos_sin, position * args.rotary_size)
-        for rotated_head in range(args.query_heads + args.written_heads):
-            _rotate(at(qkv, rotated_head * head_size), cos_sin, args.rotary_size // 2)
-
-        block, slot = divmod(position, args.block_size)
+        block, slot = divmod(batch.positions[token], args.block_size)
         for kv_head in range(args.written_heads):
-            head = locate_head(args, batch, token, kv_head, block, dtype)
+            head = locate_head(
+                args, at(block_table(batch, args.pool, token), block), kv_head, dtype
+            )
             offset = head.block_table[0] * head.block_stride
             cached_key = at(head.keys, offset + slot)
             cached_value = at(head.values, offset + slot * head_size)
@@ -118,6 +107,19 @@ def rotate_and_cache(words: Pointer, task: Task, dtype: DType) -> None:
                 store_float(at(cached_key, index * args.block_size), key[index])
             for index in range(head_size):
                 store_float(at(cached_value, index), value[index])
+
+
+@routine
+def rotate_token(args: AttentionArgs, batch: Batch, token: int) -> bool:
+    """Returns False for padding, whose output it clears instead."""
+    if is_padding(batch, token):
+        output_width = args.query_heads * args.head_size
+        clear_row(at(args.out, token * output_width), output_width)
+        return False
+    cos_sin = at(args.cos_sin, batch.positions[token] * args.rotary_size)
+    for head in range(args.query_heads + args.written_heads):
+        _rotate(at(row_at(args.qkv, token), head * args.head_size), cos_sin, args.rotary_size // 2)
+    return True
 
 
 @routine

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from tailrace_kernels.cpu import float_matmul, narrow_matmul
+from tailrace_kernels.cpu import dot_products, float_matmul, narrow_matmul, pair_matmul
 from tailrace_kernels.cpu.intrinsics.codes import Layout
 from tailrace_kernels.cpu.intrinsics.memory import allocate
 from tailrace_kernels.cpu.strips import STRIP_WIDTH, Strips
@@ -13,21 +13,31 @@ from tailrace_kernels.weight import LinearWeight, QuantizedWeight, format_of
 
 
 class PackedWeight:
-    def __init__(self, weight: LinearWeight, dtype: torch.dtype, in_pairs: bool = False) -> None:
+    def __init__(
+        self,
+        weight: LinearWeight,
+        dtype: torch.dtype,
+        arithmetic: str = "float32",
+        gated: bool = False,
+    ) -> None:
         """`weight` is [rows, inputs] or [matrices, rows, inputs]. Floats are kept in `dtype`.
 
-        Each matrix is padded to whole strips. With `in_pairs` each half of its rows is, and their
+        Each matrix is padded to whole strips. If it is `gated`, each half of its rows is, and their
         strips alternate.
         """
         *stacked, rows, in_features = weight.shape
         self._format = format_of(weight)
         self._dtype = dtype
+        self._arithmetic = arithmetic
+        self.takes_pairs = arithmetic != "float32"
         self._group_size = (self._format and self._format.group_size) or in_features
-        if self._format is None:
-            self._strip_bytes = STRIP_WIDTH * in_features * dtype.itemsize
-        else:
+        if self._format:
             self._strip_bytes = narrow_matmul.strip_bytes(self._format, in_features)
-        parts = 2 if in_pairs else 1
+        elif self.takes_pairs:
+            self._strip_bytes = pair_matmul.strip_bytes(in_features)
+        else:
+            self._strip_bytes = STRIP_WIDTH * in_features * dtype.itemsize
+        parts = 2 if gated else 1
         part_rows = rows // parts
         shape = math.prod(stacked), math.ceil(part_rows / STRIP_WIDTH), parts, self._strip_bytes
         self.data = allocate(math.prod(shape), torch.uint8)
@@ -39,14 +49,20 @@ class PackedWeight:
     def _pack(self, matrix: LinearWeight, strips: torch.Tensor) -> None:
         if isinstance(matrix, QuantizedWeight):
             narrow_matmul.pack(matrix, strips)
+        elif self.takes_pairs:
+            pair_matmul.pack(matrix, strips)
         else:
             float_matmul.pack(matrix, strips.view(self._dtype))
 
     @functools.cached_property
     def strips(self) -> Strips:
         """Its first use compiles the format's matmul."""
-        if self._format is None:
-            matmul = float_matmul.compile_for(self._dtype)
+        layout, unit = Layout.of(self._format) if self._format else None, 0
+        if self.takes_pairs:
+            matmul = pair_matmul.compile_for(layout, self._arithmetic)
+            unit = dot_products.compile_for(self._arithmetic).address
+        elif layout:
+            matmul = narrow_matmul.compile_for(layout)
         else:
-            matmul = narrow_matmul.compile_for(Layout.of(self._format))
-        return Strips(matmul.address, self.data, self._strip_bytes, self._group_size)
+            matmul = float_matmul.compile_for(self._dtype)
+        return Strips(matmul.address, self.data, self._strip_bytes, self._group_size, unit)

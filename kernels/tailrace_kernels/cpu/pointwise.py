@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from tailrace_kernels.cpu.intrinsics import vector
 from tailrace_kernels.cpu.intrinsics.compiler import routine
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, is_null
 from tailrace_kernels.cpu.intrinsics.vector import LANES, load, multiply, store
 from tailrace_kernels.cpu.operation import (
+    Executor,
     Floats,
     Rows,
     Split,
@@ -44,7 +46,7 @@ class CopyArgs(NamedTuple):
 def copy(words: Pointer, task: Task) -> None:
     args = unpack(CopyArgs, words)
     for token in share(task, task.tokens):
-        scale_row(row_at(args.rows, token), args.width, 1.0, row_at(args.out, token))
+        copy_row(row_at(args.rows, token), args.width, row_at(args.out, token))
 
 
 class RmsNormArgs(NamedTuple):
@@ -88,6 +90,17 @@ def add_rms_norm(words: Pointer, task: Task) -> None:
             norm_row(residual, args.weight, args.width, args.eps, row_at(args.out, token))
 
 
+def add(rows: Tensor, update: Tensor, executor: Executor) -> None:
+    args = AddRmsNormArgs(rows, update, weight=None, out=rows, width=rows.shape[1], eps=0.0)
+    executor.submit(add_rms_norm, args)
+
+
+def add_bias(rows: Tensor, bias: Tensor, executor: Executor) -> None:
+    with executor.unchecked():
+        update = bias.expand(rows.shape)
+    add(rows, update, executor)
+
+
 @routine
 def add_row(target: Pointer, addend: Pointer, width: int) -> None:
     for index in range(0, width, LANES):
@@ -99,6 +112,12 @@ def add_row(target: Pointer, addend: Pointer, width: int) -> None:
 def clear_row(target: Pointer, width: int) -> None:
     for index in range(0, width, LANES):
         store(target, index, width, vector.splat(0.0))
+
+
+@routine
+def copy_row(source: Pointer, width: int, out: Pointer) -> None:
+    for index in range(0, width, LANES):
+        store(out, index, width, load(source, index, width, 0.0))
 
 
 @routine

@@ -24,6 +24,7 @@ from tailrace_kernels.cpu.operation import Address
 STRIP_WIDTH = 32  # What one row needs at once to hide the latency of a multiply-add.
 STRIP_PANELS = STRIP_WIDTH // PANEL
 BAND_ROWS = 72  # Rows that stay in the cache while the weights stream through.
+MAX_BAND_ROWS = 256  # bfloat16 arithmetic is so fast that more rows must share a read.
 # Six rows fill AVX2's sixteen registers: twelve accumulators, two weights, an input and a mask.
 TILE_ROWS = 8 if PANEL == 32 else 6
 
@@ -35,10 +36,11 @@ class Strips(NamedTuple):
     data: Address
     strip_bytes: int
     group_size: int
+    dot_products: int  # Their address, if the inputs are pairs of bfloat16, and otherwise 0.
 
 
 class Band(NamedTuple):
-    """Up to `BAND_ROWS` rows of inputs."""
+    """Some rows of inputs: floats, or pairs of bfloat16."""
 
     inputs: Pointer
     stride: int
@@ -53,6 +55,7 @@ class Product(NamedTuple):
     strips: Pointer  # Bytes.
     strip_bytes: int
     group_size: int
+    dot_products: int
     out: Pointer  # [rows of the band, columns]
     out_stride: int
     columns: int
@@ -62,7 +65,7 @@ def compile_matmul(function: Callable[..., None], layout: Any, name: str) -> Com
     """`function` takes a `product`, and a `layout` of this Numba type to be specialised on."""
     floats, size = types.CPointer(types.float32), types.int64
     band = types.BaseTuple.from_types([floats, size, size, size], Band)
-    fields = [band, types.CPointer(types.uint8), size, size, floats, size, size]
+    fields = [band, types.CPointer(types.uint8), size, size, size, floats, size, size]
     parameters = {"product": types.BaseTuple.from_types(fields, Product), "layout": layout}
     return compile_function(function, parameters, f"{function.__name__}_{name}")
 
@@ -82,6 +85,7 @@ def multiply_strips(
         strips=strip_at(weight, first_strip),
         strip_bytes=weight.strip_bytes,
         group_size=weight.group_size,
+        dot_products=weight.dot_products,
         out=out,
         out_stride=out_stride,
         columns=columns,

@@ -51,7 +51,8 @@ class TritonBackend:
         self.card = Card.of(device)
         self.batch_invariant = batch_invariant
         self.tilings = Tilings.for_device(device)
-        self.activation_dtype = dtype
+        self.activation_dtype = self.product_dtype = dtype
+        self.arithmetic = f"sm_{self.card.capability}"
         cached = torch.float8_e4m3fn if fp8_cache else dtype
         self.cache_dtypes = CacheDtypes(keys=cached, values=cached, conv_inputs=dtype)
         sampling = SamplingKernels(self.tilings, self.card.num_sms)

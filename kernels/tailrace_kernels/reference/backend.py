@@ -20,6 +20,7 @@ from tailrace_kernels.weight import LinearWeight
 
 class ReferenceBackend:
     name = "reference"
+    arithmetic = "reference"
     is_asynchronous = False
     batch_invariant = False
 
@@ -34,7 +35,7 @@ class ReferenceBackend:
         fp8_cache: bool = False,
     ) -> None:
         self.device = device
-        self.activation_dtype = torch.float32
+        self.activation_dtype = self.product_dtype = torch.float32
         self.cache_dtypes = precise_cache_dtypes(weight_dtype, has_experts)
         if fp8_cache:
             fp8 = torch.float8_e4m3fn

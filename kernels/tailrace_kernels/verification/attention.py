@@ -108,7 +108,8 @@ def check_attention(
 
     # Normed values differ in their last bit, so the two caches may round one to either side.
     norms_values = use.normed_heads > use.shape.query_heads + use.shape.kv_heads
-    precision = verifier.backend.cache_dtypes.values if norms_values else None
+    cached = verifier.backend.cache_dtypes.values
+    precision = cached if norms_values or cached == torch.bfloat16 else None
     done = [0] * len(lengths)
     for counts in steps:
         if window := use.shape.window:

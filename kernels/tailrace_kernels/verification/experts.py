@@ -23,7 +23,7 @@ def check_experts(
     rows[-1] = router_rows[-1] = torch.nan  # As padding may be.
     formats = filter(None, (shape.gate_up_format, shape.down_format))
     may_round = rows.is_cuda and any(each.allows_fp8_inputs for each in formats)
-    precision = torch.float8_e4m3fn if may_round else None
+    precision = torch.float8_e4m3fn if may_round else verifier.backend.product_dtype
     for weights in (ExpertWeights(full.router, full.gate_up, full.down), full):
         variants = _variants(verifier.backend, shape, weights)
         outs = [variant(rows, router_rows)[:-1].clone() for variant in variants]

@@ -27,8 +27,12 @@ def check_linear(
         if verifier.use_reference:
             expected = verifier.reference.linear(weight, epilogue)(rows.float())
             for out in outs:
-                verifier.compare(out, expected)
-    if shape.format is None:
+                verifier.compare(out, expected, backend.product_dtype)
+    if backend.batch_invariant:  # A single row may have a kernel of its own.
+        single = variants[0](rows[:1])
+        if verifier.use_reference:
+            assert_close(single, outs[0][:1])
+    if shape.format is None and not shape.gated:
         ids = torch.arange(weight_rows, dtype=torch.int32, device=backend.device)
         verifier.compare(variants[-1].lookup(ids), weight.float())
     if verifier.use_reference and backend.batch_invariant and isinstance(backend, TiledBackend):

@@ -15,6 +15,7 @@ from support.checkpoints import load_oracle
 from support.peft_adapters import save_adapter
 from support.servers import BIN, serve_run, wait_until
 from support.streams import Stream, traffic
+from tailrace_kernels.cpu.intrinsics.target import arithmetics
 
 FOLLOWER, LEADER = 0, 1
 ARGS = {
@@ -114,6 +115,7 @@ def test_the_status_shows_stages_on_two_nodes(server):
     pids = [rank.pid for rank in ranks(server)]
     expected = [{"rank": n, "pid": pids[n], "host": "127.0.0.1", "device": "cpu"} for n in (0, 1)]
     group = {"id": 0, "state": "ready", "running": 0, "waiting": 0, "ranks": expected}
+    group["arithmetic"] = arithmetics()[0]
     assert server.http.get("/status").json() == {"backend": "cpu", "groups": [group]}
     table = subprocess.check_output([BIN / "tailrace", "status", "--url", server.url], text=True)
     assert [line.split() for line in table.splitlines()[2:]] == [

@@ -5,8 +5,10 @@ import random
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from support.accuracy import logprob_error, worst_error
+from support.arithmetic import each_bfloat16_arithmetic
 from support.checkpoints import (
     FAMILY_SAMPLES,
     LLAMA3_SCALING,
@@ -32,6 +34,20 @@ def expectations(pretrained_tokenizer):
     nonsense = [rng.randrange(300, 30_000) for _ in range(250)]
     texts = pretrained_tokenizer.encode("The capital of France is"), nonsense, long
     return oracle, [(text, oracle_logits(oracle, text[:-1]).log_softmax(-1)) for text in texts]
+
+
+@each_bfloat16_arithmetic
+def test_bfloat16_arithmetic_is_closer_than_that_of_transformers(expectations, arithmetic):
+    engine, (_, texts) = make_engine(MODEL, cpu_arithmetic=arithmetic), expectations
+    peer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    for text, expected in texts[1:]:
+        text, own = text[:600], torch.tensor(text[1:600])[:, None]
+        exact = expected[: len(own)].gather(1, own)[:, 0]
+        logprobs = run_one(engine, text, Sampling(0, prompt_logprobs=0)).prompt_logprobs
+        ours = (torch.tensor([entry.logprob for entry in logprobs]) - exact).abs()
+        theirs = oracle_logits(peer, text[:-1]).float().log_softmax(-1).gather(1, own)[:, 0]
+        assert 0 < ours.mean() <= (theirs - exact).abs().mean()
+        assert ours.max() <= (theirs - exact).abs().max()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

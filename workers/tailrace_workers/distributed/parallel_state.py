@@ -80,11 +80,14 @@ class ParallelState:
         self._transfers.recv(hidden_states, next_like)
 
     def min_over_ranks(self, key: str, value: int) -> int:
+        return min(map(int, self.gather(key, str(value))))
+
+    def gather(self, key: str, text: str) -> list[str]:
         """Waits for all ranks, through the store. Each key serves once."""
         if self._store is None:
-            return value
-        self._store.set(f"{key} {self.rank}", str(value))
-        return min(int(self._store.get(f"{key} {rank}")) for rank in range(self._world_size))
+            return [text]
+        self._store.set(f"{key} {self.rank}", text)
+        return [self._store.get(f"{key} {rank}").decode() for rank in range(self._world_size)]
 
     def barrier(self, key: str) -> None:
         self.min_over_ranks(key, 0)

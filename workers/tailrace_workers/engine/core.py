@@ -69,6 +69,7 @@ class Engine:
         self.max_length = self._runner.config.longest_sequence(config.max_model_len)
         self.max_num_seqs = self._runner.config.max_running
         self.backend = self._runner.backend.name
+        self.arithmetic = self._runner.arithmetic
         self.device = str(parallel.device)
 
     @property

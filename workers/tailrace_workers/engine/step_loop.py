@@ -68,6 +68,7 @@ class StepLoop:
                 first_sequence_id=first_id,
                 max_num_seqs=engine.max_num_seqs,
                 max_length=engine.max_length,
+                arithmetic=engine.arithmetic,
             )
             front_end.sender.send(handshake)
             self.connections += (front_end,)

@@ -44,7 +44,7 @@ def make_backend(
         return _triton_backend(device, dtype, config.batch_invariant, fp8_cache)
     if fp8_cache:
         raise StartupError("kv_cache_dtype fp8 needs a GPU; on a CPU, set it to auto")
-    return _cpu_backend(dtype, local_ranks, config.shape.has_experts)
+    return cpu_backend(dtype, _cpu_threads(local_ranks), config)
 
 
 def _triton_backend(
@@ -65,16 +65,35 @@ def _triton_backend(
     return TritonBackend(device, dtype, batch_invariant, fp8_cache)
 
 
-def _cpu_backend(dtype: torch.dtype, local_ranks: int, has_experts: bool) -> Backend:
+def cpu_backend(dtype: torch.dtype, threads: int, config: EngineConfig) -> Backend:
+    from tailrace_kernels.cpu import pair_attention
     from tailrace_kernels.cpu.backend import CpuBackend
     from tailrace_kernels.cpu.intrinsics import target
 
     if dtype != torch.float32 and not target.converts_float16():
         raise StartupError("this CPU lacks F16C instructions; set dtype to float32")
-    backend = CpuBackend(dtype, _cpu_threads(local_ranks), has_experts)
+    arithmetic = _cpu_arithmetic(config.cpu_arithmetic, dtype, target.arithmetics())
+    caches_pairs = arithmetic != "float32" and all(
+        pair_attention.suits(config.block_size, layer.attention.head_size)
+        for layer in config.shape.decoder_layers
+        if layer.attention
+    )
+    backend = CpuBackend(dtype, threads, config.shape.has_experts, arithmetic, caches_pairs)
     if not target.has_fast_threads():
         logger.warning("Numba found no OpenMP, so decoding runs at half speed. Install libgomp1.")
     return backend
+
+
+def _cpu_arithmetic(requested: str, dtype: torch.dtype, available: list[str]) -> str:
+    if requested == "auto":
+        return available[0] if dtype == torch.bfloat16 else "float32"
+    if requested not in available:
+        raise StartupError(
+            f"cpu_arithmetic is {requested}, but this CPU has {', '.join(available)}"
+        )
+    if requested != "float32" and dtype != torch.bfloat16:
+        raise StartupError(f"cpu_arithmetic {requested} needs dtype bfloat16")
+    return requested
 
 
 def _cpu_threads(local_ranks: int) -> int:

@@ -59,6 +59,8 @@ class ModelRunner:
         """`cache` needs one more block in each of `config.pools`, for padding rows to write to."""
         self.config = config
         self.backend = backend
+        self.arithmetic = backend.arithmetic
+        """That of each rank, if they differ."""
         self.can_run_ahead = backend.is_asynchronous and config.stages == 1
         """Whether a step may be launched before the tokens of the last have reached the host."""
         self.graphs = Graphs(backend.device)

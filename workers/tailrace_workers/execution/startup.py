@@ -61,14 +61,12 @@ def load_kernels_ahead(config: EngineConfig, rank: int) -> None:
     if backend_name == "triton":
         import_module("tailrace_kernels.gpu.backend")
     elif backend_name == "cpu":
-        from tailrace_kernels.cpu.backend import CpuBackend
-
         shard = shard_of(config, rank)
         dtype = open_weights(config, shard, device, on_read=lambda: None).dtype
         if config.dtype != "auto":
             dtype = getattr(torch, config.dtype)
         # The group is serving on these cores.
-        backend = CpuBackend(dtype, threads=1, has_experts=config.shape.has_experts)
+        backend = hardware.cpu_backend(dtype, threads=1, config=config)
         uses = kernel_uses.with_small_layers(config.shape, shard.layers)
         if config.max_loras:
             uses.lora = LoraShape((LoraLayer(inputs=1, widths=(1,)),), slots=1, max_rank=1)
@@ -165,7 +163,9 @@ def _start_runner(
         runner.record_forward(backend)
     hardware.return_freed_memory()
     progress.begin(_WAITING, may_spin=True)
-    parallel.barrier("ready")
+    arithmetics = parallel.gather("ready", backend.arithmetic)
+    if len(set(arithmetics)) > 1:
+        runner.arithmetic = "+".join(arithmetics)
     if parallel.is_leader:
         _log_summary(config, backend, dtype)
         log_capacity(scheduling, config.max_model_len)
@@ -260,6 +260,8 @@ def _log_summary(config: EngineConfig, backend: Backend, dtype: torch.dtype) -> 
         backend.name,
         backend.device,
     )
+    if backend.product_dtype != backend.activation_dtype:
+        logger.info("Products are in bfloat16 (%s). See cpu_arithmetic.", backend.arithmetic)
     if config.kv_cache_dtype == "fp8":
         logger.info("The KV cache is in FP8, unscaled: a checkpoint's scales for it are not used.")
     if skipped := config.shape.skipped_inputs:

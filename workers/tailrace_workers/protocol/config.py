@@ -50,6 +50,7 @@ class EngineConfig:
     quantization: str | None = None
     """fp8, int8 or int4 narrows 16-bit weights as they load. `shape` says how they are stored."""
     kv_cache_dtype: str = "auto"
+    cpu_arithmetic: str = "auto"
     max_loras: int = 0
     """The adapters that one step can use. 0 turns LoRA off."""
     max_lora_rank: int = 16

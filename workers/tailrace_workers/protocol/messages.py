@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 """Raise it with any change to a message: in a redeploy, a new router may meet an old leader."""
 
 SEQUENCE_IDS_PER_CONNECTION = 2**40
@@ -203,3 +203,5 @@ class Handshake(NamedTuple):
     """Unless it was set, it depends on the engine's GPU. Recurrent states may limit it further."""
     max_length: int = 0
     """The longest sequence that it takes. With only windows, that may exceed `cache_tokens`."""
+    arithmetic: str = ""
+    """Engines with different ones may give a request different tokens."""

@@ -40,6 +40,7 @@ _FLOATS = ir.VectorType(ir.FloatType(), PANEL)
 # A small float's bits, moved into a float16, stand for its value over this: the biases differ.
 _FP8_FACTOR = 2.0**8
 _FP4_FACTOR = 2.0**14
+CODE_FACTORS = {"fp8": _FP8_FACTOR, "fp4": _FP4_FACTOR}
 _NIBBLE_VALUES = {
     "int4": [*range(8), *range(-8, 0)],
     "fp4": [sign * size / _FP4_FACTOR for sign in (1, -1) for size in FP4_MAGNITUDES],
@@ -87,9 +88,10 @@ class Layout(NamedTuple):
 class LayoutType(types.Type):
     """A `Layout` as an argument of compiled code, which has no value at run time."""
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(f"Layout_{layout.name}")
+    def __init__(self, layout: Layout, sums_apart: bool = False) -> None:
+        super().__init__(f"Layout_{layout.name}_{sums_apart}")
         self.layout = layout
+        self.sums_apart = sums_apart
 
 
 extending.register_model(LayoutType)(models.OpaqueModel)
@@ -116,7 +118,7 @@ def load_zeros(_: Any, tile: Any, header: Any, panel_bytes: Any, layout_type: An
         if layout.has_zeros:
             start = builder.gep(start, [panel_step.type(layout.scale_bytes)])
             for panel in range(tile.panels):
-                codes = _emit_read(builder, emit_step(builder, start, panel_step, panel), _BYTES)
+                codes = emit_read(builder, emit_step(builder, start, panel_step, panel), _BYTES)
                 zeros = builder.insert_value(zeros, builder.sitofp(codes, _FLOATS), panel)
         return zeros
 
@@ -151,7 +153,7 @@ def accumulate_codes(
             column = builder.gep(inputs_start, [feature])
             for panel in range(tile.panels):
                 address = emit_step(builder, block_start, panel_step, panel)
-                weights = _emit_decode(builder, address, feature, layout)
+                weights = emit_decode(builder, address, feature, layout)
                 if layout.has_zeros:
                     weights = builder.fsub(weights, builder.extract_value(zero_points, panel))
                 acc = emit_outer_product(builder, tile, acc, panel, column, row_step, weights)
@@ -167,13 +169,13 @@ def add_scaled(
 ) -> Any:
     """`tile + partial * scales`, with the scales of the group that starts at `header`."""
     layout = layout_type.layout
-    factor = {"fp8": _FP8_FACTOR, "fp4": _FP4_FACTOR}.get(layout.encoding, 1.0)
+    factor = CODE_FACTORS.get(layout.encoding, 1.0)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         acc, sums, start, panel_step, _ = args
         for panel in range(tile.panels):
             address = emit_step(builder, start, panel_step, panel)
-            scales = builder.fmul(_emit_scales(builder, address, layout), _FLOATS(factor))
+            scales = builder.fmul(emit_scales(builder, address, layout), _FLOATS(factor))
             for index in range(panel, tile.rows * tile.panels, tile.panels):
                 addend, total = (builder.extract_value(each, index) for each in (sums, acc))
                 total = emit_multiply_add(builder, addend, scales, total)
@@ -190,7 +192,7 @@ def apply_row_scales(_: Any, tile: Any, panels: Any, panel_bytes: Any, layout_ty
         if not layout_type.layout.has_row_scales:
             return acc
         for panel in range(tile.panels):
-            scales = _emit_read(builder, emit_step(builder, start, panel_step, panel), _FLOATS)
+            scales = emit_read(builder, emit_step(builder, start, panel_step, panel), _FLOATS)
             for index in range(panel, tile.rows * tile.panels, tile.panels):
                 total = builder.fmul(builder.extract_value(acc, index), scales)
                 acc = builder.insert_value(acc, total, index)
@@ -199,34 +201,34 @@ def apply_row_scales(_: Any, tile: Any, panels: Any, panel_bytes: Any, layout_ty
     return tile(tile, panels, types.intp, layout_type), emit
 
 
-def _emit_read(builder: Any, address: Any, vector_type: Any) -> Any:
+def emit_read(builder: Any, address: Any, vector_type: Any) -> Any:
     return builder.load(builder.bitcast(address, vector_type.as_pointer()), align=1)
 
 
-def _emit_scales(builder: Any, address: Any, layout: Layout) -> Any:
+def emit_scales(builder: Any, address: Any, layout: Layout) -> Any:
     if layout.scale_dtype == torch.float8_e4m3fn:
         return builder.fmul(_emit_fp8(builder, address), _FLOATS(_FP8_FACTOR))
     if layout.scale_dtype == torch.float16:
-        return builder.fpext(_emit_read(builder, address, _HALVES), _FLOATS)
+        return builder.fpext(emit_read(builder, address, _HALVES), _FLOATS)
     if layout.scale_dtype == torch.bfloat16:
-        words = builder.zext(_emit_read(builder, address, _SHORTS), _WORDS)
+        words = builder.zext(emit_read(builder, address, _SHORTS), _WORDS)
         return builder.bitcast(builder.shl(words, _WORDS(16)), _FLOATS)
-    return _emit_read(builder, address, _FLOATS)
+    return emit_read(builder, address, _FLOATS)
 
 
-def _emit_decode(builder: Any, block: Any, feature: Any, layout: Layout) -> Any:
+def emit_decode(builder: Any, block: Any, feature: Any, layout: Layout) -> Any:
     """One feature's codes as floats. Those of fp8 and fp4 lack their factor."""
     if layout.has_nibbles:
-        return _emit_nibbles(builder, _emit_read(builder, block, _WORDS), feature, layout.encoding)
+        return _emit_nibbles(builder, emit_read(builder, block, _WORDS), feature, layout.encoding)
     address = emit_step(builder, block, feature, PANEL)
     if layout.encoding == "fp8":
         return _emit_fp8(builder, address)
-    return builder.sitofp(_emit_read(builder, address, _BYTES), _FLOATS)
+    return builder.sitofp(emit_read(builder, address, _BYTES), _FLOATS)
 
 
 def _emit_fp8(builder: Any, address: Any) -> Any:
     """By way of float16, where subnormal codes are subnormal too. In float32 those are slow."""
-    shorts = builder.shl(builder.sext(_emit_read(builder, address, _BYTES), _SHORTS), _SHORTS(7))
+    shorts = builder.shl(builder.sext(emit_read(builder, address, _BYTES), _SHORTS), _SHORTS(7))
     return _emit_from_half(builder, builder.and_(shorts, _SHORTS(0xBF80)))
 
 

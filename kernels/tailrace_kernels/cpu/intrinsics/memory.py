@@ -100,6 +100,22 @@ def pointer_to(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def on_stack(_: Any, count: Any, dtype: Any) -> Any:
+    """Uninitialised elements that last until the routine returns. `count` is a constant."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        room = cgutils.alloca_once(
+            builder, context.get_value_type(dtype.dtype), count.literal_value
+        )
+        room.align = CACHE_LINE_BYTES
+        return room
+
+    return types.CPointer(dtype.dtype)(count, dtype), emit
+
+
+@intrinsic
 def cast_pointer(_: Any, pointer: Any, dtype: Any) -> Any:
     """The same address, as a pointer to elements of a `DType`."""
 

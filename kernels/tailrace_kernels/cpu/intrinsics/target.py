@@ -1,14 +1,18 @@
 """What the kernels know about the processor that they are compiled for."""
 
+import ctypes
 import math
 import os
 import platform
+import sys
 from pathlib import Path
 
 import numba
 import psutil
 from llvmlite import binding
 from numba.np.ufunc.parallel import threading_layer
+
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 def _features() -> frozenset[str]:
@@ -26,6 +30,17 @@ PANEL = 32 if HAS_AVX512 else 16
 def converts_float16() -> bool:
     """Without the instruction, LLVM would call a helper that Numba does not link."""
     return platform.machine() != "x86_64" or "f16c" in _features()
+
+
+def arithmetics() -> list[str]:
+    """Those for bfloat16 weights, the fastest first. This also asks Linux to allow AMX."""
+    if "avx512bf16" not in _features():
+        return ["float32"]
+    if "amx-bf16" not in _features() or sys.platform != "linux":
+        return ["avx512_bf16", "float32"]
+    is_allowed = ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) == 0
+    # On these processors, bfloat16 in vectors is slower than float32.
+    return [*(["amx"] if is_allowed else []), "float32", "avx512_bf16"]
 
 
 def thread_count() -> int:

@@ -110,6 +110,23 @@ def accumulate(
 
 
 @intrinsic
+def load_tile(_: Any, tile: Any, source: Any, row_stride: Any) -> Any:
+    """Another tile of the same shape, from where `store_tile` put it."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        acc, start, row_step = args
+        for index in range(tile.rows * tile.panels):
+            row, panel = divmod(index, tile.panels)
+            row_start = emit_step(builder, start, row_step, row)
+            address = builder.gep(row_start, [row_step.type(panel * tile.lanes)])
+            vector = _emit_widening_load(builder, address, types.float32, tile.lanes)
+            acc = builder.insert_value(acc, vector, index)
+        return acc
+
+    return tile(tile, source, types.intp), emit
+
+
+@intrinsic
 def store_tile(_: Any, tile: Any, out: Any, row_stride: Any, columns: Any) -> Any:
     """Writes only the first `columns` of each row, if the tile has more."""
 

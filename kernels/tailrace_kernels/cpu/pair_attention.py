@@ -1,0 +1,213 @@
+"""Paged attention in bfloat16 arithmetic, over a cache of pairs.
+
+A block of one KV head is runs of 16 positions. A run's keys are [head_size / 2, 16] pairs of
+neighbouring elements, and its values [8, head_size] pairs of neighbouring positions. Runs start at
+multiples of 16, and a probability of 0 leaves a sum as it is, so chunking cannot change a result.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tailrace_kernels.cpu.attention_tile import (
+    Piece,
+    count_tiles,
+    locate_piece,
+    scale_query,
+    softmax,
+    store_output,
+)
+from tailrace_kernels.cpu.dot_products import (
+    BLOCK_ROWS,
+    COLUMNS,
+    Left,
+    Right,
+    Sums,
+    Unit,
+    Upcoming,
+    multiply_pairs,
+)
+from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine
+from tailrace_kernels.cpu.intrinsics.memory import (
+    CACHE_LINE_BYTES,
+    Pointer,
+    as_bytes,
+    at,
+    cast_pointer,
+    on_stack,
+    pointer_to,
+    prefetch,
+)
+from tailrace_kernels.cpu.intrinsics.pairs import round_row
+from tailrace_kernels.cpu.intrinsics.vector import LANES
+from tailrace_kernels.cpu.kv_blocks import AttentionArgs, rotate_token
+from tailrace_kernels.cpu.operation import (
+    Batch,
+    Split,
+    Task,
+    block_table,
+    is_padding,
+    row_at,
+    share,
+    task_kernel,
+    unpack,
+)
+
+TILE_ROWS = BLOCK_ROWS
+
+_RUN = LANES
+_RUN_PAIRS = _RUN // 2
+_PREFETCH_RUNS = 4
+_EXPONENT_BITS = 0x7F80
+
+
+def scratch_stride(head_size: int, max_length: int) -> int:
+    """A row has its query, its accumulator and its scores. One more row lists the runs."""
+    return (((2 * head_size + max_length + COLUMNS) // LANES + 4) | 1) * LANES
+
+
+@routine
+def _run_index(args: AttentionArgs, table: Pointer, kv_head: int, run: int) -> int:
+    """Where a sequence's `run`th run is, counted through the whole cache."""
+    runs = args.block_size // _RUN
+    index: int = (table[run // runs] * args.kv_heads + kv_head) * runs + run % runs
+    return index
+
+
+@task_kernel(Split.BY_TOKENS)
+def rotate_and_cache_pairs(words: Pointer, task: Task) -> None:
+    args = unpack(AttentionArgs, words)
+    batch = unpack(Batch, task.batch)
+    head_size = args.head_size
+    for token in share(task, task.tokens):
+        if not rotate_token(args, batch, token):
+            continue
+        run, slot = divmod(batch.positions[token], _RUN)
+        table = block_table(batch, args.pool, token)
+        for kv_head in range(args.written_heads):
+            start = _run_index(args, table, kv_head, run) * _RUN_PAIRS * head_size
+            key = at(row_at(args.qkv, token), (args.query_heads + kv_head) * head_size)
+            value = at(key, args.kv_heads * head_size)
+            round_row(key, head_size, key)
+            round_row(value, head_size, value)
+            for pair in range(head_size // 2):
+                args.keys[start + pair * _RUN + slot] = key[pair]
+            values = at(pointer_to(args.values, np.uint16), 2 * start)
+            halves = cast_pointer(value, np.uint16)
+            for index in range(head_size):
+                values[(slot - slot % 2) * head_size + 2 * index + slot % 2] = halves[index]
+            # The rest of a new run may hold NaN, which even a probability of 0 would let through.
+            for later in range(slot + 1, _RUN if _ends_in_a_new_run(batch, token) else 0):
+                _make_finite(at(values, (later - later % 2) * head_size + later % 2), head_size)
+
+
+@routine
+def _make_finite(halves: Pointer, count: int) -> None:
+    """Every other one."""
+    for index in range(0, 2 * count, 2):
+        if halves[index] & _EXPONENT_BITS == _EXPONENT_BITS:
+            halves[index] = 0
+
+
+@routine
+def _ends_in_a_new_run(batch: Batch, token: int) -> bool:
+    """Whether it is its sequence's last token in this step, which also began its run."""
+    row, first = batch.table_rows[token], token - batch.positions[token] % _RUN
+    is_last = is_padding(batch, token + 1) or batch.table_rows[token + 1] != row
+    return bool(is_last and first >= 0 and batch.table_rows[first] == row)
+
+
+class _Scratch(NamedTuple):
+    queries: Pointer
+    acc: Pointer
+    scores: Pointer
+    runs: Pointer  # int32: the piece's own, its last again, and then the next piece's first.
+
+
+@task_kernel(Split.BY_PIECES)
+def attend_pairs(words: Pointer, task: Task) -> None:
+    args = unpack(AttentionArgs, words)
+    batch = unpack(Batch, task.batch)
+    unit, row_sums = Unit(args.dot_products, on_stack(1, np.int64)), on_stack(TILE_ROWS, np.float32)
+    unit.shape[0] = 0
+    start, stride = row_at(args.scratch, task.thread), args.scratch_stride
+    runs = cast_pointer(at(start, TILE_ROWS * stride), np.int32)
+    scratch = _Scratch(start, at(start, args.head_size), at(start, 2 * args.head_size), runs)
+    pieces = args.kv_heads * count_tiles(args, batch)
+    for index in share(task, pieces):
+        piece = locate_piece(args, batch, index)
+        _list_runs(args, piece, locate_piece(args, batch, min(index + 1, pieces - 1)), runs)
+        for row in range(piece.rows):
+            query = at(scratch.queries, row * stride)
+            scale_query(args, batch, piece, row, query)
+            round_row(query, args.head_size, query)
+        _qk_matmul(unit, args, piece, scratch)
+        for row in range(piece.rows):
+            scores = at(scratch.scores, row * stride)
+            row_sums[row] = softmax(args, batch, piece, row, scores)
+            round_row(scores, piece.length, scores)
+        _pv_matmul(unit, args, piece, scratch)
+        for row in range(piece.rows):
+            store_output(args, piece, row, at(scratch.acc, row * stride), row_sums[row])
+
+
+@routine
+def _list_runs(args: AttentionArgs, piece: Piece, upcoming: Piece, runs: Pointer) -> None:
+    count, next_count = ceil_div(piece.length, _RUN), ceil_div(upcoming.length, _RUN)
+    for run in range(count):
+        runs[run] = _run_index(args, piece.block_table, piece.kv_head, run)
+    runs[count] = runs[count - 1]
+    for run in range(_PREFETCH_RUNS + 1):
+        index = _run_index(args, upcoming.block_table, upcoming.kv_head, min(run, next_count - 1))
+        runs[count + 1 + run] = index
+
+
+@routine
+def _qk_matmul(unit: Unit, args: AttentionArgs, piece: Piece, scratch: _Scratch) -> None:
+    """Two runs at a time. A decode also prefetches their values, and later runs' keys."""
+    runs, stride, run_words = scratch.runs, args.scratch_stride, _RUN_PAIRS * args.head_size
+    left, values = Left(scratch.queries, stride, piece.rows), pointer_to(args.values, np.float32)
+    for run in range(0, ceil_div(piece.length, _RUN), 2):
+        if piece.rows < TILE_ROWS:
+            for each in range(run, run + 2):
+                _prefetch_run(at(args.keys, runs[each + _PREFETCH_RUNS] * run_words), run_words)
+                _prefetch_run(at(values, runs[each] * run_words), run_words)
+        keys = Right(
+            pairs=at(args.keys, runs[run] * run_words),
+            second_panel=(runs[run + 1] - runs[run]) * run_words,
+            pair_stride=_RUN,
+            step_pairs=LANES,
+            steps=args.head_size // COLUMNS,
+            step_stride=LANES * _RUN,
+            step_table=pointer_to(0, np.int32),
+        )
+        scores = Sums(at(scratch.scores, run * _RUN), stride, 0)
+        multiply_pairs(unit, left, keys, scores, Upcoming(as_bytes(values), 0))
+
+
+@routine
+def _prefetch_run(start: Pointer, words: int) -> None:
+    for offset in range(0, words, CACHE_LINE_BYTES // 4):
+        prefetch(at(start, offset))
+
+
+@routine
+def _pv_matmul(unit: Unit, args: AttentionArgs, piece: Piece, scratch: _Scratch) -> None:
+    stride, start = args.scratch_stride, pointer_to(args.values, np.float32)
+    left = Left(scratch.scores, stride, piece.rows)
+    for column in range(0, args.head_size, COLUMNS):
+        values = Right(
+            pairs=at(start, column),
+            second_panel=LANES,
+            pair_stride=args.head_size,
+            step_pairs=_RUN_PAIRS,
+            steps=ceil_div(piece.length, _RUN),
+            step_stride=_RUN_PAIRS * args.head_size,
+            step_table=scratch.runs,
+        )
+        acc = Sums(at(scratch.acc, column), stride, 0)
+        multiply_pairs(unit, left, values, acc, Upcoming(as_bytes(start), 0))
+
+
+def suits(block_size: int, head_size: int) -> bool:
+    return block_size % _RUN == 0 and head_size % COLUMNS == 0
