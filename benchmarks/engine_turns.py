@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_check.driving import Request, add_requests
@@ -25,7 +26,8 @@ class Timing(NamedTuple):
 
 def start_engine(model: object = MODEL, **arguments: object) -> Engine:
     settings = {"device": "cpu", "enable_prefix_caching": False, "max_model_len": 2048} | arguments
-    return Engine(checkpoint.resolve(AsyncEngineArgs(str(model), **settings)).engine)
+    config = checkpoint.resolve(AsyncEngineArgs(str(model), **settings)).engine
+    return Engine(replace(config, prefault_kv_cache=True))  # As a server does.
 
 
 def time_requests(

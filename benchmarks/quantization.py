@@ -39,14 +39,15 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
-def load(model: str, name: str, parent: Path) -> tuple[Engine, int, int | None]:
+def load(model: str, name: str, parent: Path, arithmetic: str) -> tuple[Engine, int, int | None]:
     """The engine, what a second one adds to this process's memory, and its files' size."""
     folder = fetch(model, None, "model.safetensors").parent
     if name in CHECKPOINTS:
         folder = parent / name
         chosen = scheme(name, **CHECKPOINTS[name])
         save_compressed(AutoModelForCausalLM.from_pretrained(model), folder, chosen)
-    start = partial(start_engine, folder, quantization=name if name in NARROWINGS else None)
+    quantization = name if name in NARROWINGS else None
+    start = partial(start_engine, folder, quantization=quantization, cpu_arithmetic=arithmetic)
     engine = start(max_model_len=1024, num_gpu_blocks_override=64)
     before = resident_bytes()
     second = start(max_model_len=16, num_gpu_blocks_override=1, max_num_batched_tokens=16)
@@ -67,12 +68,16 @@ def main() -> None:
     parser.add_argument("formats", nargs="*", default=[*NARROWINGS, *CHECKPOINTS])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--cpu-arithmetic", default="auto")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     texts = sorted(set(topics.values()), key=len)[-WINDOWS:]
     windows = [tokenizer.encode(text[: 8 * WINDOW])[:WINDOW] for text in texts]
     with tempfile.TemporaryDirectory() as folder:
-        loaded = {name: load(args.model, name, Path(folder)) for name in ["16 bits", *args.formats]}
+        loaded = {
+            name: load(args.model, name, Path(folder), args.cpu_arithmetic)
+            for name in ["16 bits", *args.formats]
+        }
 
     def measure(prompt: list[int], outputs: int) -> dict:
         requests = [(prompt, Sampling(outputs))]

@@ -108,6 +108,7 @@ def _multiply_row(product: Product, strip: Pointer, column: int, layout: Any) ->
     row_scale_bytes, header_bytes, block_bytes = part_bytes(layout)
     blocks = ceil_div(product.band.in_features, BLOCK_FEATURES)
     floats = on_stack(STEP_INPUTS, np.float32)
+    group_blocks = ceil_div(product.group_size, BLOCK_FEATURES)
     block, left_in_group = at(strip, row_scale_bytes), 0
     factors = load_group(strip, block, layout)
     acc = zero_tile(1, 1, STRIP_WIDTH)
@@ -119,8 +120,7 @@ def _multiply_row(product: Product, strip: Pointer, column: int, layout: Any) ->
             if not left_in_group:
                 prefetch(at(block, _NARROW_PREFETCH_BYTES))
                 factors = load_group(strip, block, layout)
-                block = at(block, header_bytes)
-                left_in_group = ceil_div(product.group_size, BLOCK_FEATURES)
+                block, left_in_group = at(block, header_bytes), group_blocks
             for line in range(0, block_bytes, CACHE_LINE_BYTES):
                 prefetch(at(block, _NARROW_PREFETCH_BYTES + line))
             pair = index * BLOCK_FEATURES // 2
