@@ -60,6 +60,7 @@ def by_name(scale: Scale, folder: Path) -> dict[str, Section]:
     }
     for check in (correctness.engine, invariance.invariance, groups.group, speed.sampling):
         sections[check.__name__] = Section([partial(check, scale)])
+    sections["speculation"] = Section([partial(speculation.speculation, scale)])
     starts = restart.first_start, restart.second_start
     sections["restart"] = Section([partial(start, scale, folder) for start in starts])
     for model, shape in scale.mixtures.items():
@@ -73,6 +74,7 @@ def by_name(scale: Scale, folder: Path) -> dict[str, Section]:
         sections[f"serving-{model}"] = Section([partial(serving.narrow, scale, model, folder)])
     for measure, arguments, skip_below_seconds in [
         (serving.serving, (folder,), None),
+        (speculation.verifying, (), 30),
         (speed.attention, (), 20),
         (serving.invariant, (folder,), 60),
         (speed.baseline, (), 60),

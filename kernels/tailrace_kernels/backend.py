@@ -85,6 +85,9 @@ class Backend(Protocol):
     def add(self, rows: Tensor, update: Tensor) -> None:
         """In place, and rounded as in `add_rms_norm`. Both are [tokens, width]."""
 
+    def copy(self, rows: Tensor, out: Tensor) -> None:
+        """Both are [tokens, width]. `out` may be some columns of a lasting buffer."""
+
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         """Each is [tokens, a width of its own], and the result [tokens, the sum of those]."""
 

@@ -203,6 +203,9 @@ class KVCache(Protocol):
     def begin_step(self, batch: AttentionBatch) -> CacheStep:
         """Do the work that all layers of a step share. The result holds until the next call."""
 
+    def copy_state(self, source: int, target: int) -> None:
+        """In every recurrent layer, between steps."""
+
     def prefault(self) -> None:
         """Fault in the cache's pages ahead of their use, so that steps do not wait for them."""
 

@@ -32,6 +32,7 @@ def test_the_small_mode_passes_and_prints_one_table(tmp_path, first_start):
     figures = "SDPA", "of the limit", "idle", "top-p", "by kernel", "costs", "transformers, a batch"
     starts = "An identical start", "s loading the weights"
     families = "Family qwen3_5_moe_text", "Experts of", "mixture: batch 1"
+    topics += "Engine in int4", "Speculation by ngram", "verifies 4 drafts"
     assert all(topic in done.stdout for topic in (*topics, *figures, *starts, *families))
     assert not list(first_start.iterdir()), "it left records of its starts"
 

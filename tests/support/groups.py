@@ -1,6 +1,7 @@
 """A parallel group whose ranks are threads of this process, joined through real gloo."""
 
 import queue
+import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -52,6 +53,9 @@ def threaded_group(model, tensor, pipeline, **arguments):
         following = [pool.submit(follow, rank) for rank in followers]
         try:
             yield Engine(config, group(config.leader_rank), followers)
+        except BaseException:
+            traceback.print_exc()  # A follower may now wait in a collective until the test's timeout.
+            raise
         finally:
             followers.broadcast(None)
             torch.set_num_threads(threads)

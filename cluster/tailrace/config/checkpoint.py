@@ -1,15 +1,15 @@
 """Reads a checkpoint's configuration, and refuses what the engine would misread."""
 
-import json
-from dataclasses import dataclass, fields
-from pathlib import Path
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tailrace.config import families
 from tailrace.config.engine_args import AsyncEngineArgs
 from tailrace.config.lora_modules import LoRAModule, NamedAdapter
+from tailrace.config.model_files import locate, read_json
 from tailrace.config.quantization.argument import methods_named, narrowing
 from tailrace.config.quantization.methods import settings_in
+from tailrace.config.speculation import resolve_speculation
 from tailrace.errors import InvalidRequestError, StartupError
 from tailrace.params import SamplingParams
 from tailrace_workers.protocol.adapters import (
@@ -17,7 +17,7 @@ from tailrace_workers.protocol.adapters import (
     TransientAdapterError,
     describe_adapter,
 )
-from tailrace_workers.protocol.checkpoint_files import fetch, fetch_optional
+from tailrace_workers.protocol.checkpoint_files import fetch_optional
 from tailrace_workers.protocol.config import EngineConfig, TransientStartupError
 
 SAMPLING_DEFAULTS = {
@@ -53,12 +53,12 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
 
     `retry_transient` outlasts the causes that may pass.
     """
-    model, revision, config_path = _locate(args.model, args.revision)
-    raw = _with_quantization_file(_read_json(config_path), model, revision, args.quantization)
+    model, revision, config_path = locate(args.model, args.revision)
+    raw = _with_quantization_file(read_json(config_path), model, revision, args.quantization)
     architecture = families.read(args.model, raw, args.max_model_len)
     max_length = architecture.max_length
     generation_path = fetch_optional(model, revision, "generation_config.json")
-    generation = _read_json(generation_path) if generation_path else {}
+    generation = read_json(generation_path) if generation_path else {}
     if args.max_model_len and args.max_model_len > max_length:
         raise StartupError(
             f"max_model_len is {args.max_model_len}, but {args.model} was made for at most "
@@ -78,6 +78,11 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
     }
     engine = EngineConfig(**settings)
     _check_parallel_sizes(engine)
+    if args.speculative_config:
+        speculation = resolve_speculation(
+            args.speculative_config, engine, lambda draft: resolve(draft).engine
+        )
+        engine = replace(engine, speculation=speculation)
     names = args.served_model_name or args.model
     served_names = [names] if isinstance(names, str) else names
     return Checkpoint(
@@ -132,21 +137,6 @@ def _check_parallel_sizes(config: EngineConfig) -> None:
         )
 
 
-def _locate(model: str, revision: str | None) -> tuple[str, str | None, Path]:
-    """The absolute folder or the repository, its commit if any, and its config.json."""
-    folder = Path(model).expanduser()
-    if folder.is_file():
-        raise StartupError(f"the model {model!r} is a file; give the folder that has config.json")
-    is_local = folder.is_dir()
-    path = fetch(str(folder) if is_local else model, revision, "config.json")
-    if path is None:
-        raise StartupError(f"the model {model!r} has no config.json")
-    if is_local:
-        return str(folder.resolve()), None, path
-    commit = path.parent.name  # In the Hub's cache, a snapshot's folder is named after it.
-    return model, commit, path
-
-
 def _with_quantization_file(
     config: dict[str, Any], model: str, revision: str | None, argument: str | None
 ) -> dict[str, Any]:
@@ -156,18 +146,8 @@ def _with_quantization_file(
     for method in methods_named(argument) or ["modelopt"]:
         name = _QUANTIZATION_FILES.get(method)
         if path := name and fetch_optional(model, revision, name, is_usual=False):
-            return config | {"quantization_config": {"quant_method": method} | _read_json(path)}
+            return config | {"quantization_config": {"quant_method": method} | read_json(path)}
     return config
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # From bytes, so that a BOM or UTF-16 is detected.
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path} as JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object")
-    return content
 
 
 def _eos_token_ids(model: str, for_generation: object, for_model: object) -> tuple[int, ...]:

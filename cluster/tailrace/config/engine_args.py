@@ -21,6 +21,7 @@ from pydantic import (
 
 from tailrace.config import lora_modules
 from tailrace.config.lora_modules import LoRAModule
+from tailrace.config.speculative_args import SpeculativeArgs
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -110,6 +111,8 @@ class AsyncEngineArgs(BaseModel):
     """The most adapters in one step. Requests for others wait for their turn."""
     max_lora_rank: PositiveInt = 16
     """The highest rank that an adapter may have."""
+    speculative_config: SpeculativeArgs | None = None
+    """Speculative decoding, as JSON: {"method": "ngram"}, or a `model` that drafts."""
     freeze_timeout_s: Annotated[Seconds, Field(ge=2)] = 30
     """An engine that makes no progress for this long counts as dead."""
     startup_stall_timeout_s: Annotated[Seconds, Field(ge=2)] = 300
@@ -134,7 +137,12 @@ class AsyncEngineArgs(BaseModel):
     def _describe(cls, problem: Any) -> str:
         if not problem["loc"]:
             return str(problem["ctx"]["error"])
-        key = problem["loc"][0]
+        key, *inner = problem["loc"]
+        if key == "speculative_config" and inner:
+            if problem["type"] == "extra_forbidden":
+                known = ", ".join(SpeculativeArgs.model_fields)
+                return f"{key}: unknown key {inner[0]!r}; it takes {known}"
+            key = f"{key}.{inner[0]}"
         if problem["type"] == "missing":
             return f"the key {key!r} is required"
         if problem["type"] == "extra_forbidden":

@@ -140,6 +140,8 @@ class Replica:
         before = len(log.token_ids)
         state.collector.write(choice, output)
         added = len(log.token_ids) - before
+        if output.num_drafts:
+            self._metrics.count_drafts(output.num_drafts, min(len(output.token_ids) - 1, added))
         if added or log.finish_reason:
             state.stats.on_tokens(choice, added, output.cached_tokens, now)
         if not state.is_proven:

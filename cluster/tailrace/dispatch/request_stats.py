@@ -55,7 +55,8 @@ class RequestStats:
                 self._has_begun = True
                 metrics.count_prompt(len(self._request.prompt_token_ids), cached_tokens)
         elif tokens and self._is_timed:
-            metrics.inter_token_latency.observe(now - choice.last_token)
+            for _ in range(tokens):  # Those that come in one step share its time.
+                metrics.inter_token_latency.observe((now - choice.last_token) / tokens)
         choice.last_token = now
         choice.tokens += tokens
         if self._pause:

@@ -177,6 +177,14 @@ class EngineMetrics:
         self.request_generation_tokens = length("request_generation_tokens", "A sequence's output.")
         self.longest_choice = length("request_max_num_generation_tokens", "The longest choice.")
         self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.", _STEP_TOKENS)
+        self._accepted_at: list[Counter] = []
+        if config.speculation:
+            self._verifications = counter("spec_decode_num_drafts", "Runs of drafts verified.")
+            self._drafts = counter("spec_decode_num_draft_tokens", "Tokens drafted.")
+            self._accepted = counter("spec_decode_num_accepted_tokens", "Drafts that were right.")
+            name, description = "spec_decode_num_accepted_tokens_per_pos", "Those, by position."
+            positions = map(str, range(config.speculation.max_drafts))
+            self._accepted_at = [counter(name, description, position=each) for each in positions]
         self._is_up = families.gauge("tailrace_group_up", "1 while it serves.", engine=index)
         self.restarts = families.counter(
             "tailrace_group_restarts", "Groups that died or froze.", engine=index
@@ -201,6 +209,13 @@ class EngineMetrics:
         if self._config.enable_prefix_caching:
             self._queries.inc(tokens)
             self._hits.inc(cached_tokens)
+
+    def count_drafts(self, drafted: int, accepted: int) -> None:
+        self._verifications.inc()
+        self._drafts.inc(drafted)
+        self._accepted.inc(accepted)
+        for counter in self._accepted_at[:accepted]:
+            counter.inc()
 
     def count_step(self, step: StepOutputs, generated_tokens: int) -> None:
         self._generation_tokens.inc(generated_tokens)

@@ -78,11 +78,14 @@ class CpuBackend:
     def add(self, rows: Tensor, update: Tensor) -> None:
         pointwise.add(rows, update, self._threads)
 
+    def copy(self, rows: Tensor, out: Tensor) -> None:
+        self._threads.submit(pointwise.copy, pointwise.CopyArgs(rows, out, rows.shape[1]))
+
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
         out = self._threads.output(len(parts[0]), sum(widths))
         for part, columns in zip(parts, torch.split(out, widths, dim=1), strict=True):
-            self._threads.submit(pointwise.copy, pointwise.CopyArgs(part, columns, part.shape[1]))
+            self.copy(part, columns)
         return out
 
     def scale(self, rows: Tensor, factor: float) -> None:

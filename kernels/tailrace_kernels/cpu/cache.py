@@ -54,6 +54,7 @@ class PagedCache:
         self._kernels = pair_attention if self._holds_pairs else attention
         # Keys and values, or the convolution's inputs and the matrices.
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._states: list[Tensor] = []  # The same, by state.
         # Layers with as many query heads to a KV head share a tiling of each step.
         self._groups: list[int] = []
         for index, layer in enumerate(shape.layers):
@@ -63,12 +64,19 @@ class PagedCache:
                     _allocate(count * (layer.conv_width - 1) * layer.channels, dtypes.conv_inputs),
                     _allocate(count * layer.output_width * layer.key_size, torch.float32),
                 )
+                self._states += (
+                    each[:-_WIDEST_LOAD].view(count, -1) for each in self._tensors[index]
+                )
                 continue
             if layer.kv_source is None:
                 size = count * layer.kv_heads * shape.block_size * layer.head_size
                 self._tensors[index] = _allocate(size, dtypes.keys), _allocate(size, dtypes.values)
             if (group := layer.query_heads // layer.kv_heads) not in self._groups:
                 self._groups.append(group)
+
+    def copy_state(self, source: int, target: int) -> None:
+        for states in self._states:
+            states[target] = states[source]
 
     def prefault(self) -> None:
         prefault_in_background([tensor for pair in self._tensors.values() for tensor in pair])

@@ -105,6 +105,9 @@ class TritonBackend:
     def add_bias(self, rows: Tensor, bias: Tensor) -> None:
         rows += bias
 
+    def copy(self, rows: Tensor, out: Tensor) -> None:
+        out.copy_(rows)
+
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 

@@ -93,6 +93,11 @@ class PagedCache:
                 layer, keys, values, ropes[layer.rope], prefills, decodes
             )
 
+    def copy_state(self, source: int, target: int) -> None:
+        for layer in self.delta_nets.values():
+            layer.conv_inputs[target] = layer.conv_inputs[source]
+            layer.matrices[target] = layer.matrices[source]
+
     def prefault(self) -> None:
         """A GPU supplies memory when it is allocated."""
 

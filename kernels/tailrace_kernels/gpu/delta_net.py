@@ -50,11 +50,11 @@ class DeltaNetLayer:
         self, shape: DeltaNetShape, states: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.shape = shape
-        self._conv_inputs = torch.empty(
+        self.conv_inputs = torch.empty(
             (states, shape.conv_width - 1, shape.channels), dtype=dtype, device=device
         )
         # Transposed, so that a program's rows are contiguous and its sums stay within a warp.
-        self._matrices = self._conv_inputs.new_empty(
+        self.matrices = self.conv_inputs.new_empty(
             (states, shape.value_heads, shape.value_size, shape.key_size), dtype=torch.float32
         )
 
@@ -63,7 +63,7 @@ class DeltaNetLayer:
     ) -> Tensor:
         """[tokens, input_width] -> [tokens, output_width]"""
         shape, tokens, sequences = self.shape, len(inputs), len(query_starts) - 1
-        mixed = self._matrices.new_empty(tokens, shape.channels)
+        mixed = self.matrices.new_empty(tokens, shape.channels)
         gates = mixed.new_empty(tokens, shape.value_heads, 2)
         earlier = inputs.new_empty(sequences, shape.conv_width - 1, shape.channels)
         out = inputs.new_empty(tokens, shape.output_width)
@@ -83,7 +83,7 @@ class DeltaNetLayer:
         by_token = {
             "inputs": inputs,
             "stride": row_stride(inputs),
-            "conv_inputs": self._conv_inputs,
+            "conv_inputs": self.conv_inputs,
             "earlier": earlier,
             "CONV_WIDTH": shape.conv_width,
             "GROUP_PADDED": next_power_of_2(group),
@@ -100,7 +100,7 @@ class DeltaNetLayer:
         rows = min(max(_WARP_STATE // keys_padded, 1), next_power_of_2(shape.value_size))
         slices = shape.value_heads * ceil_div(shape.value_size, rows)
         _delta_rule[(slices, min(sequences, _MAX_SEQUENCE_PROGRAMS))](
-            matrices=self._matrices,
+            matrices=self.matrices,
             gates=gates,
             ROWS=rows,
             enable_fp_fusion=False,  # Unrolled turns might otherwise be contracted differently.

@@ -69,6 +69,9 @@ class ReferenceBackend:
     def add(self, rows: Tensor, update: Tensor) -> None:
         rows += update
 
+    def copy(self, rows: Tensor, out: Tensor) -> None:
+        out.copy_(rows)
+
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 

@@ -48,6 +48,11 @@ class ReferenceCache:
                     layer, block_size, ropes[layer.rope], source.keys, source.values
                 )
 
+    def copy_state(self, source: int, target: int) -> None:
+        for layer in self.delta_nets.values():
+            layer.conv_inputs[target] = layer.conv_inputs[source]
+            layer.matrices[target] = layer.matrices[source]
+
     def prefault(self) -> None:
         for attention in self.attention.values():
             attention.keys.zero_()

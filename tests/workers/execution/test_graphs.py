@@ -55,7 +55,7 @@ def test_every_step_has_a_graph_with_little_padding(sequences, budget):
     assert len(sizes) < 120
     for tokens in range(1, budget + 1):
         for rows in (0, min(tokens, sequences)):
-            size = buckets.step_size(tokens, rows)
+            size = buckets.step_size(tokens, only_decodes=rows == tokens)
             assert size in sizes and size.only_decodes == (rows == tokens)
             assert min(tokens, sequences) <= size.sequences <= sequences
             assert tokens <= size.tokens <= min(max(tokens + 15, tokens * 9 / 8), budget)

@@ -1,5 +1,7 @@
 """A rank's place in its group, and its tensor- and pipeline-parallel communication."""
 
+import copy
+
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store  # Only here with types.
@@ -46,6 +48,15 @@ class ParallelState:
         self._tp = join(f"stage {self.stage}", tp_rank, tp_size)
         pp = join(f"tp rank {tp_rank}", self.stage, pp_size)
         self._transfers = PipelineTransfers(pp, self._tp) if pp else None
+
+    def alone(self, config: EngineConfig) -> "ParallelState":
+        """For a model that this rank runs by itself, on the same device and cores."""
+        state = copy.copy(self)
+        state.rank = state.stage = 0
+        state.is_first_stage = state.is_last_stage = state.is_leader = True
+        state.shard = shard_of(config, rank=0)
+        state._store = state._tp = state._transfers = None
+        return state
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks of this stage."""

@@ -5,10 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+import numpy as np
+
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.engine.adapter_reports import AdapterReports
 from tailrace_workers.engine.grammar_compiler import GrammarCompiler
 from tailrace_workers.engine.grammars import GrammarMatchers
+from tailrace_workers.engine.speculator import Speculator
 from tailrace_workers.engine.validation import validation_error
 from tailrace_workers.execution.launched_step import LaunchedStep
 from tailrace_workers.execution.sampler import GrammarMasks
@@ -26,6 +29,8 @@ from tailrace_workers.protocol.start_progress import StartProgress
 from tailrace_workers.scheduling.plan import AdapterLoad, AdapterReport, StepPlan
 from tailrace_workers.scheduling.scheduler import Scheduler
 from tailrace_workers.scheduling.sequence import finish_reason
+from tailrace_workers.speculation.choice import make_drafter
+from tailrace_workers.speculation.policy import DraftPolicy
 
 _POLL_SECONDS = 0.002  # While all work waits for a grammar or an adapter.
 
@@ -54,14 +59,28 @@ class Engine:
         self._vocab_size = config.shape.vocab_size
         self._compiler = GrammarCompiler(config)
         self._grammars = GrammarMatchers(self._vocab_size)
+        # The draft model comes first, so that the target's cache takes what memory is left.
+        draft_config = config.speculation.draft_model if config.speculation else None
+        draft_engine = None
+        if draft_config:
+            alone = parallel.alone(draft_config)
+            draft_engine = Engine(draft_config, alone, progress=progress)
         self._runner = start_runner(config, parallel, progress)
         self._scheduler = Scheduler(self._runner.config)
+        self._speculator = None
+        if config.speculation:
+            drafter = make_drafter(config, draft_engine, self._runner.eagle)
+            max_drafts, arithmetic = config.speculation.max_drafts, self._runner.arithmetic
+            policy = DraftPolicy(max_drafts, drafter.cost, config.shape, arithmetic)
+            self._speculator = Speculator(
+                drafter, policy, self._scheduler, self._grammars, self._vocab_size
+            )
         self._followers = followers
         self._has_lora = config.max_loras > 0
         self._adapter_reports = AdapterReports(config.ranks)
         # Followers get a plan first, so that earlier stages start on it before it runs here.
         self._scheduled: deque[StepPlan] = deque()
-        self._launched: LaunchedStep | None = None
+        self._launched: tuple[StepPlan, LaunchedStep] | None = None
         self._outputs: list[SequenceOutput] = []
         self._plain_outputs = PlainOutputs([], [])
         self._steps = 0
@@ -85,7 +104,8 @@ class Engine:
     def progress(self) -> int | None:
         """A count that grows while any rank works, or None if one does not answer."""
         others = self._followers.progress() if self._followers else 0
-        return None if others is None else others + self._runner.progress() + self._steps
+        drafting = self._speculator.drafter.progress() if self._speculator else 0
+        return None if others is None else others + self._runner.progress() + drafting + self._steps
 
     def accept(self, commands: EngineCommands) -> None:
         for choices in commands.add_requests:
@@ -113,6 +133,10 @@ class Engine:
         if self._has_lora:
             self._load_adapters()
         start = time.perf_counter()
+        if self._speculator:
+            if self._launched and self._speculator.needs_last_step():
+                self._commit()
+            self._speculator.draft()
         plans = self._schedule()
         new_ids = [
             self._scheduler.sequence_id(request.req_index)
@@ -155,7 +179,7 @@ class Engine:
         output = self._runner.forward(plan, next_plan=next(iter(self._scheduled), None))
         launched = self._runner.sample(output, self._grammar_masks(plan))
         self._commit()
-        self._launched = launched
+        self._launched = plan, launched
 
     def _enqueue_compiled(self) -> None:
         if self._compiler and not self._scheduler.has_work:
@@ -198,7 +222,13 @@ class Engine:
         """Wait for the launched step, if there is one. Each `step` finds one at most."""
         launched, self._launched = self._launched, None
         if launched:
-            self._plain_outputs, outputs = self._scheduler.commit(launched.result())
+            plan, result = launched[0], launched[1].result()
+            if self._speculator:
+                self._speculator.observe(plan, result)
+                for chunk, token_ids in plan.chunk_tokens(result):
+                    if token_ids[1:]:
+                        self._runner.note_accepted(chunk.req_index, token_ids[1:])
+            self._plain_outputs, outputs = self._scheduler.commit(result)
             self._outputs += map(self._advance_grammar, outputs) if self._grammars else outputs
 
     def _advance_grammar(self, output: SequenceOutput) -> SequenceOutput:
@@ -228,11 +258,21 @@ class Engine:
         for sequence_id in constrained.values():
             if error := self._grammars.error(sequence_id):
                 self.fail(sequence_id, error)
-        return GrammarMasks(list(constrained), bitmask)
+        rows, masks = list(constrained), [bitmask]
+        for chunk in plan.chunks:
+            # One that has just failed has no masks, and its tokens are dropped.
+            kept = self._grammars.draft_masks.get(constrained.get(chunk.req_index, -1))
+            if chunk.drafts and kept:
+                rows += chunk.sampled_indices[1:]
+                masks.append(np.stack(kept[: len(chunk.drafts)]))
+        return GrammarMasks(rows, np.concatenate(masks) if masks[1:] else bitmask)
 
     def _constrained(self, plan: StepPlan) -> dict[int, int]:
         """The ids of the sampled sequences that follow a grammar, by `req_index`."""
-        ids = {each: self._scheduler.sequence_id(each) for each in plan.sampled_req_indices}
+        sampled = plan.decodes.req_indices + [
+            each.req_index for each in plan.chunks if each.samples
+        ]
+        ids = {each: self._scheduler.sequence_id(each) for each in sampled}
         return {
             req_index: sequence_id
             for req_index, sequence_id in ids.items()

@@ -1,5 +1,6 @@
 """Structured output: which tokens each constrained sequence may take next."""
 
+import math
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ class GrammarMatchers:
         # Waiting sequences share their grammar's matcher, and copy it at their first step.
         self._shared: dict[int, LLMatcher] = {}
         self._own: dict[int, LLMatcher] = {}
+        self.draft_masks: dict[int, list[NDArray[np.int32]]] = {}
 
     def __len__(self) -> int:
         return len(self._shared) + len(self._own)
@@ -45,12 +47,29 @@ class GrammarMatchers:
         fill_next_token_bitmask_par(self._executor, rows, bitmask)
         return bitmask
 
+    def forced_tokens(self, sequence_id: int) -> list[int]:
+        return self._matcher(sequence_id).deep_copy().compute_ff_tokens()
+
+    def try_drafts(self, sequence_id: int, drafts: list[int]) -> list[int]:
+        """The leading ones after which the grammar goes on. It keeps the mask after each."""
+        trial, masks = self._matcher(sequence_id).deep_copy(), []
+        for token_id in drafts:
+            if not trial.try_consume_tokens([token_id]) or trial.is_stopped():
+                break
+            mask = np.frombuffer(trial.compute_bitmask(), np.int32)
+            if trial.is_error():
+                break
+            masks.append(mask[: math.ceil(self._vocab_size / 32)])
+        self.draft_masks[sequence_id] = masks
+        return drafts[: len(masks)]
+
     def error(self, sequence_id: int) -> str | None:
         return matcher_error(self._matcher(sequence_id))
 
     def remove(self, sequence_id: int) -> None:
         self._own.pop(sequence_id, None)
         self._shared.pop(sequence_id, None)
+        self.draft_masks.pop(sequence_id, None)
 
     @cached_property
     def _executor(self) -> "LLExecutor":

@@ -27,7 +27,7 @@ class Buckets(NamedTuple):
     @classmethod
     def of(cls, config: SchedulerConfig) -> Self:
         tokens = min(config.token_budget, _MAX_TOKENS)
-        rows = min(config.max_num_seqs, tokens)
+        rows = min(config.max_rows, tokens)
         powers_of_two = [2**exponent for exponent in range((rows - 1).bit_length())]
         return cls(
             rows=[*powers_of_two[:3], *_spaced(8, rows)],
@@ -35,9 +35,9 @@ class Buckets(NamedTuple):
             biased_rows=[*powers_of_two, rows],
         )
 
-    def step_size(self, tokens: int, sampled_rows: int) -> BatchSize | None:
+    def step_size(self, tokens: int, only_decodes: bool) -> BatchSize | None:
         """The graph that holds a step, if any does."""
-        if tokens == sampled_rows:
+        if only_decodes:
             rows = fitting(self.rows, tokens)
             return BatchSize(rows, rows, only_decodes=True) if rows else None
         padded = fitting(self.tokens, tokens)

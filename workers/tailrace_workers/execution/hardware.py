@@ -9,6 +9,7 @@ from tailrace_kernels.backend import Backend
 from tailrace_kernels.reference.backend import ReferenceBackend
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.execution import cache_layout
+from tailrace_workers.execution.eagle_loading import attention_of
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS, EngineConfig, StartupError
 from tailrace_workers.scheduling.cost import cost_model
 from tailrace_workers.scheduling.plan import SchedulerConfig
@@ -24,6 +25,7 @@ _LARGE_GPU_MAX_NUM_SEQS = 1024
 _LARGE_GPU_TOKEN_BUDGET = 8192
 # A live request waits for the step that runs when it arrives, so background steps are short.
 _BACKGROUND_BUDGETS = {"cpu": 64, "cuda": 512}
+_DRAFT_ROWS = {"cpu": 64, "cuda": 256}
 
 
 def backend_name(requested: str, device: torch.device) -> str:
@@ -78,6 +80,14 @@ def cpu_backend(dtype: torch.dtype, threads: int, config: EngineConfig) -> Backe
         for layer in config.shape.decoder_layers
         if layer.attention
     )
+    head = config.speculation.eagle if config.speculation else None
+    if (
+        caches_pairs
+        and head
+        and not pair_attention.suits(config.block_size, attention_of(head).head_size)
+    ):
+        # Changing the target's attention for it would change the target's tokens.
+        raise StartupError(f"{head.model} has heads of an odd size; set cpu_arithmetic to float32")
     backend = CpuBackend(dtype, threads, config.shape.has_experts, arithmetic, caches_pairs)
     if not target.has_fast_threads():
         logger.warning("Numba found no OpenMP, so decoding runs at half speed. Install libgomp1.")
@@ -129,7 +139,14 @@ def scheduler_config(config: EngineConfig, parallel: ParallelState) -> Scheduler
         stages=config.pipeline_parallel_size,
         cost=cost_model(config.shape, device.type),
         max_loras=config.max_loras,
+        draft_rows=_DRAFT_ROWS[device.type] if config.speculation else 0,
     )
+
+
+def largest_token_budget(config: EngineConfig, device: torch.device) -> int:
+    """That `scheduler_config` may choose."""
+    default = _LARGE_GPU_TOKEN_BUDGET if device.type == "cuda" else _TOKEN_BUDGETS[device.type]
+    return config.max_num_batched_tokens or default
 
 
 def _suits_large_steps(config: EngineConfig, device: torch.device) -> bool:

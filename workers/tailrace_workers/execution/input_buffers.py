@@ -12,6 +12,7 @@ from torch import Tensor
 from tailrace_kernels.cache import AttentionBatch
 from tailrace_kernels.lora import NO_SLOT
 from tailrace_workers.execution.step_buffer import StepBuffer
+from tailrace_workers.execution.transfer import upload
 from tailrace_workers.scheduling.plan import ON_DEVICE, Chunk, Decodes, SchedulerConfig, StepPlan
 
 Ints = NDArray[np.integer]
@@ -47,8 +48,8 @@ class InputBuffers:
         self._buffer = buffer
         self._share_tokens = share_tokens
         self._block_size = config.block_size
-        self._spare_req_index = config.max_num_seqs
-        rows = config.max_num_seqs + 1
+        self._spare_req_index = config.max_rows
+        rows = config.max_rows + 1
         self.last_sampled = torch.zeros(rows, dtype=torch.int64, device=device)
         """Each sequence's newest token, by `req_index`. The sampler writes it."""
         # The tokens that each sequence came with. Later ones arrive one by one, in plans.
@@ -125,8 +126,13 @@ class InputBuffers:
         return self._buffer.adapter_slots.device[: size.tokens]
 
     def logits_indices(self, rows: int) -> Tensor:
-        """The tokens whose logits are sampled, and then token 0. At most one for each sequence."""
+        """The tokens whose logits are sampled, and then token 0."""
         return self._buffer.logits_indices.device[:rows]
+
+    def write_blocks(self, req_index: int, first_column: int, blocks: list[int]) -> None:
+        """In the first pool, ahead of the plan that will bring them."""
+        entries = upload(blocks, np.int32, self._block_tables.device)
+        self._block_tables[0, req_index, first_column : first_column + len(blocks)] = entries
 
     def prompt_tokens(self, req_index: int, start: int, stop: int) -> NDArray[np.int32]:
         return self._host_tokens[req_index, start:stop]
@@ -145,6 +151,12 @@ class InputBuffers:
         ends = lengths.cumsum()
         table_rows = req_indices.repeat(lengths)
         positions = np.arange(ends[-1]) + (stops - ends).repeat(lengths)
+        verifying = [index for index, each in enumerate(chunks) if each.drafts]
+        for each in (chunks[index] for index in verifying):
+            # They stay, for a recurrent model that must compute the right ones again.
+            tail = each.last_token, *each.drafts
+            self._host_tokens[each.req_index, each.stop - len(tail) : each.stop] = tail
+        last_tokens[verifying] = [chunks[index].drafts[-1] for index in verifying]
         token_ids = self._host_tokens[table_rows, positions]
         token_ids[ends - 1] = last_tokens
 
@@ -154,7 +166,10 @@ class InputBuffers:
         buffer.positions.append(positions)
         buffer.table_rows.append(table_rows)
         buffer.query_starts.append(ends)
-        buffer.logits_indices.append(ends[[each.samples for each in chunks]] - 1)
+        sampled = np.array([each.samples + len(each.drafts) for each in chunks])
+        buffer.logits_indices.append(
+            np.arange(sampled.sum()) + (ends - sampled.cumsum()).repeat(sampled)
+        )
 
     def _write_new_blocks(self, plan: StepPlan) -> None:
         decodes, width, block_size = plan.decodes, self._table_width, self._block_size

@@ -12,6 +12,7 @@ from tailrace_kernels.backend import Backend, Recorder
 from tailrace_kernels.cache import KVCache
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.execution.adapter_loader import AdapterLoader
+from tailrace_workers.execution.eagle_runner import EagleRunner
 from tailrace_workers.execution.forward import ForwardPass
 from tailrace_workers.execution.graphs import Buckets, Graphs, fitting
 from tailrace_workers.execution.input_buffers import BatchSize, InputBuffers
@@ -20,6 +21,7 @@ from tailrace_workers.execution.sampler import GrammarMasks, Sampler
 from tailrace_workers.execution.step_buffer import StepBuffer
 from tailrace_workers.execution.transfer import upload
 from tailrace_workers.models.decoder import Decoder
+from tailrace_workers.models.eagle import EagleModel
 from tailrace_workers.scheduling.plan import Chunk, SchedulerConfig, StepPlan
 
 _PROMPT_LOGITS_ROWS = 128  # Prompt logprobs take logits for this many positions at a time.
@@ -55,6 +57,7 @@ class ModelRunner:
         config: SchedulerConfig,
         max_length: int,
         uses_graphs: bool,
+        eagle: EagleModel | None = None,
     ) -> None:
         """`cache` needs one more block in each of `config.pools`, for padding rows to write to."""
         self.config = config
@@ -67,6 +70,7 @@ class ModelRunner:
         self.adapter_loader = AdapterLoader(model.adapters) if model.adapters else None
         self._buckets = Buckets.of(config) if uses_graphs else Buckets([], [], [])
         self._model = model
+        self._cache = cache
         self._parallel = parallel
         buffer = StepBuffer(config, backend.device)
         share_tokens = parallel.broadcast_from_leader if self.can_run_ahead else None
@@ -86,6 +90,7 @@ class ModelRunner:
         if not parallel.is_first_stage:
             self._incoming = self._buffer(config.token_budget, model.input_width)
         self._pass = ForwardPass(model, cache, self._inputs, self._incoming)
+        self.eagle = EagleRunner(eagle, backend, cache, self._inputs) if eagle else None
         self._recorder: Recorder | None = None
         output_sizes = self._buckets.rows if parallel.is_last_stage else self._buckets.tokens
         self._graph_output = self._buffer(max(output_sizes, default=0), model.output_width)
@@ -140,9 +145,15 @@ class ModelRunner:
         req_indices, num_tokens = plan.sampled_req_indices, plan.num_tokens
         has_prompt_logprobs = any(chunk.has_prompt_logprobs for chunk in plan.chunks)
         rows, sequences = len(req_indices), plan.num_sequences
-        graph = None if has_prompt_logprobs else self._buckets.step_size(num_tokens, rows)
+        only_decodes = num_tokens == rows == sequences
+        graph = None if has_prompt_logprobs else self._buckets.step_size(num_tokens, only_decodes)
         size = graph or BatchSize(num_tokens, sequences, only_decodes=num_tokens == sequences)
         self._load_inputs(plan, size, req_indices)
+        for chunk in plan.chunks:
+            if chunk.state_backup:
+                self._cache.copy_state(*chunk.state_backup)
+        if self.eagle:
+            self.eagle.step_size = size
         if self._incoming is not None:
             next_like = self._incoming[: next_plan.num_tokens] if next_plan else None
             self._parallel.recv_prev_stage(self._incoming[:num_tokens], next_like)
@@ -174,12 +185,20 @@ class ModelRunner:
             sampled = self._sampler.finish(output.logits, masks)
         return LaunchedStep(self.backend.device, sampled, output.prompt_logprobs)
 
+    def note_accepted(self, req_index: int, token_ids: list[int]) -> None:
+        """The tokens after the first, of a chunk with drafts. Penalties count them."""
+        assert self._sampler
+        self._sampler.count_tokens(req_index, token_ids)
+
     def _load_inputs(self, plan: StepPlan, size: BatchSize, sampled_req_indices: list[int]) -> None:
         positions = self._inputs.write_step(plan, size)
         if self._sampler:
             for request in plan.new_requests:
                 self._sampler.add_request(request)
                 self._num_prompt_logprobs[request.req_index] = request.sampling.prompt_logprobs or 0
+            for chunk in plan.chunks:
+                if chunk.drafts:
+                    self._sampler.add_drafts(chunk)
             if sampled_req_indices:
                 self._sampler.write_step(sampled_req_indices, positions)
         self._inputs.upload()

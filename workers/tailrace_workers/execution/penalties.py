@@ -33,6 +33,16 @@ class Penalties:
         self._in_prompt[request.req_index].zero_().index_fill_(0, prompt, True)
         _increment(self._output_counts[request.req_index].zero_(), output)
 
+    def add_draft(self, before: int, req_index: int, token_id: int) -> None:
+        """A row whose output is that of the row `before`, and one more token."""
+        self._in_prompt[req_index] = self._in_prompt[before]
+        self._output_counts[req_index] = self._output_counts[before]
+        self.add_tokens(req_index, [token_id])
+
+    def add_tokens(self, req_index: int, token_ids: list[int]) -> None:
+        counts = self._output_counts[req_index]
+        _increment(counts, upload(token_ids, np.int64, counts.device))
+
     def apply(self, logits: Tensor) -> None:
         """In place, on the leading adjusted rows: float32 [rows with penalties, vocabulary]."""
         for rows in row_slices(len(logits)):

@@ -15,7 +15,7 @@ from tailrace_workers.execution.sampling_metadata import SamplingMetadata
 from tailrace_workers.execution.sampling_settings import LARGE, SamplingSettings, has_penalties
 from tailrace_workers.execution.step_buffer import SamplingSections, StepBuffer, bias_capacity
 from tailrace_workers.execution.transfer import upload
-from tailrace_workers.scheduling.plan import NewRequest
+from tailrace_workers.scheduling.plan import Chunk, NewRequest
 
 
 class GrammarMasks(NamedTuple):
@@ -79,6 +79,20 @@ class Sampler:
         self._settings.add(request)
         if has_penalties(request.sampling):
             self._penalties.add_request(request)
+
+    def add_drafts(self, chunk: Chunk) -> None:
+        """Each draft's row is sampled as its sequence would be, had it come so far."""
+        self._metadata = None
+        rows = chunk.sampled_indices
+        self._settings.copy(chunk.req_index, rows[1:])
+        if self._settings.table[chunk.req_index]["has_penalties"]:
+            for before, row, token_id in zip(rows, rows[1:], chunk.drafts, strict=False):
+                self._penalties.add_draft(before, row, token_id)
+
+    def count_tokens(self, req_index: int, token_ids: list[int]) -> None:
+        """Those that drafts' rows gave a sequence."""
+        if self._settings.table[req_index]["has_penalties"]:
+            self._penalties.add_tokens(req_index, token_ids)
 
     def write_step(self, req_indices: list[int], positions: Ints) -> None:
         """Before the step's upload. Each row's token is for that sequence and position."""

@@ -55,14 +55,13 @@ class SamplingSettings:
 
     def add(self, request: NewRequest) -> None:
         req_index, sampling = request.req_index, request.sampling
-        is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
         # Load generators send `min_tokens` with `ignore_eos`, which leaves it nothing to rule out.
         min_tokens = sampling.min_tokens if sampling.stop_token_ids else 0
         settings = self.table[req_index]
         settings["min_length"] = request.prompt_length + min_tokens
         settings["seed"] = sampling.seed
         settings["choice"] = sampling.choice
-        settings["temperature"] = 0 if is_greedy else min(sampling.temperature, LARGE)
+        settings["temperature"] = 0 if is_greedy(sampling) else min(sampling.temperature, LARGE)
         settings["min_p"] = sampling.min_p
         settings["top_k"] = min(sampling.top_k, self._vocab_size)
         settings["top_p"] = sampling.top_p
@@ -78,6 +77,11 @@ class SamplingSettings:
         if sampling.logit_bias or min_tokens:
             self.biases[req_index] = self._biases_of(sampling)
 
+    def copy(self, req_index: int, targets: list[int]) -> None:
+        self.table[targets] = self.table[req_index]
+        if req_index in self.biases:
+            self.biases.update(dict.fromkeys(targets, self.biases[req_index]))
+
     def _biases_of(self, sampling: Sampling) -> Biases:
         """A request's choices come in a row, and share arrays that take a millisecond to build."""
         source = sampling.logit_bias, sampling.stop_token_ids
@@ -90,6 +94,10 @@ class SamplingSettings:
                 until_min_tokens=np.reshape(list(with_stops.items()), (-1, 2)),
             )
         return self._last_biases
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
 
 
 def has_penalties(sampling: Sampling) -> bool:

@@ -14,7 +14,13 @@ from tailrace_kernels.verification.model import KernelMismatchError, KernelUses,
 from tailrace_kernels.verification.verifier import Verifier
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.distributed.sharding import shard_of
-from tailrace_workers.execution import cache_layout, cache_size, hardware, kernel_uses
+from tailrace_workers.execution import (
+    cache_layout,
+    cache_size,
+    eagle_loading,
+    hardware,
+    kernel_uses,
+)
 from tailrace_workers.execution.compile_log import logged_compiles
 from tailrace_workers.execution.model_runner import ModelRunner
 from tailrace_workers.execution.pool_sizes import PoolSizes, log_capacity
@@ -23,6 +29,7 @@ from tailrace_workers.execution.weight_source import open_weights
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.layers import ModelContext
 from tailrace_workers.models.lora import ModelAdapters
+from tailrace_workers.models.rope import rope_tables
 from tailrace_workers.models.weights import Weights
 from tailrace_workers.progress_bar import LoggedProgressBar
 from tailrace_workers.protocol.config import EngineConfig, StartupError
@@ -85,6 +92,9 @@ def _start_runner(
     progress.begin(_WAITING, may_spin=True)
     dtype = _choose_dtype(config, weights, parallel)
     cache_shape = cache_layout.cache_shape(config, parallel.shard, config.max_model_len)
+    head = config.speculation.eagle if config.speculation and parallel.is_leader else None
+    if head:
+        cache_shape = eagle_loading.with_head_layer(cache_shape, config, head)
     backend_name = hardware.backend_name(config.kernel_backend, device)
     progress.begin("preparing the kernels", may_spin=on_gpu)
     uses = kernel_uses.before_layers(config.shape)
@@ -105,12 +115,20 @@ def _start_runner(
     if adapters:
         uses.lora = adapters.shape
         _allocate_adapters(adapters, backend, parallel)
+    eagle, all_uses = None, [uses]
+    if head:
+        tokens = hardware.largest_token_budget(config, device)
+        eagle, head_uses = eagle_loading.load_head(
+            config, head, context, model, tokens, progress.advance
+        )
+        all_uses.append(head_uses)
     with compiles():
         record = StartRecord(backend, config, dtype, parallel.rank, parallel.local_ranks)
         is_checked = bool(record.get("kernels_checked"))
         phase = "loading the kernels" if is_checked else "checking the kernels"
         progress.begin(phase, may_spin=on_gpu)
-        _launch_kernels(backend, config, uses, compare=not is_checked)
+        for each in all_uses:
+            _launch_kernels(backend, config, each, compare=not is_checked)
         record.add(kernels_checked=1)
     progress.begin(_WAITING, may_spin=True)
     parallel.barrier("loaded")  # So that no rank is inside a collective when another fails.
@@ -120,10 +138,14 @@ def _start_runner(
     def make_runner(scheduling: SchedulerConfig, max_length: int) -> ModelRunner:
         shape = dataclasses.replace(cache_shape, max_length=max_length)
         ropes = cache_layout.ropes(config, parallel.shard, max_length)
+        if head:
+            ropes.append(rope_tables(eagle_loading.attention_of(head).rope, max_length))
         cache = backend.kv_cache(shape, [pool.size + 1 for pool in scheduling.pools], ropes)
         if config.prefault_kv_cache:
             cache.prefault()
-        return ModelRunner(model, backend, parallel, cache, scheduling, max_length, uses_graphs)
+        return ModelRunner(
+            model, backend, parallel, cache, scheduling, max_length, uses_graphs, eagle
+        )
 
     capture_graphs = partial(_capture_graphs, progress=progress, quiet=not parallel.is_leader)
     scheduling = hardware.scheduler_config(config, parallel)

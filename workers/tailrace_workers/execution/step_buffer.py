@@ -90,7 +90,7 @@ class StepBuffer:
     """
 
     def __init__(self, config: SchedulerConfig, device: torch.device) -> None:
-        sequences, tokens = config.max_num_seqs, config.token_budget
+        sequences, tokens = config.max_rows, config.token_budget
         self._sections: list[Section] = []
         self.plain_sampling = self._add_sampling(sequences)
         self.query_starts = self._add(np.int32, sequences + 1)

@@ -13,7 +13,12 @@ from tailrace_workers.protocol.model_shape import AttentionSpec
 
 class Attention:
     def __init__(
-        self, context: ModelContext, spec: AttentionSpec, module: str, cache_layer: int
+        self,
+        context: ModelContext,
+        spec: AttentionSpec,
+        module: str,
+        cache_layer: int,
+        inputs: int | None = None,
     ) -> None:
         own = context.cache.layers[cache_layer]
         assert isinstance(own, AttentionShape)
@@ -26,7 +31,9 @@ class Attention:
             projections += [(spec.key, keys), (spec.value, keys)]
         self._backend = context.backend
         self._cache_layer = cache_layer
-        self._qkv_proj = ColumnParallelLinear(context, module, projections, spec.qkv_bias)
+        self._qkv_proj = ColumnParallelLinear(
+            context, module, projections, spec.qkv_bias, inputs=inputs
+        )
         self._gate_proj = None
         if spec.output_gate:
             gates = [(spec.output_gate, queries)]

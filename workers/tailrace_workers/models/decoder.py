@@ -45,6 +45,8 @@ class Decoder:
         self.input_width = self._width_before(indices.start)
         """Of what the previous stage sends."""
         self.output_width = self._width_before(indices.stop)
+        self.layer_input_buffers: dict[int, Tensor] = {}
+        """Where a pass leaves the residual stream before some layers, for an EAGLE head."""
         self._backend = context.backend
         self._load_embeddings(context)
         self._norm = None
@@ -86,6 +88,10 @@ class Decoder:
             )
             self._lm_head = self._embedding if is_shared else VocabParallelEmbedding(context, head)
 
+    @property
+    def embedding(self) -> VocabParallelEmbedding:
+        return self._embedding
+
     def embed(self, token_ids: Tensor) -> StageInputs:
         embeddings = self._embedding.embed(token_ids)
         if self.shape.embedding_scale != 1:
@@ -109,6 +115,8 @@ class Decoder:
         update = None
         for index, layer in enumerate(self._layers):
             mixed = layer.mix_tokens(residual, update, step)
+            if index in self.layer_input_buffers:
+                self._backend.copy(residual, self.layer_input_buffers[index][: len(residual)])
             self.progress += 1
             # From here on, no token needs another. A recorded pass can select from two tensors.
             if layer is self._layers[-1] and not layer_inputs:

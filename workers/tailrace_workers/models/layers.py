@@ -102,15 +102,15 @@ class ColumnParallelLinear:
         projections: Sequence[tuple[Projection, ShardedAxis]],
         has_bias: bool = False,
         activation: Activation | None = None,
+        inputs: int | None = None,
     ) -> None:
+        inputs = inputs or context.shape.hidden_size
         parts: list[tuple[LinearWeight, Tensor | None]] = []
         adapted_parts = []
         for projection, rows in projections:
             name = f"{module}.{projection.name}"
             stored, runs = _fused_rows(projection, rows)
-            weight = context.weights.read_matrix(
-                f"{name}.weight", stored, context.shape.hidden_size
-            )
+            weight = context.weights.read_matrix(f"{name}.weight", stored, inputs)
             bias = context.weights.read(f"{name}.bias", stored) if has_bias else None
             parts += [(weight[run], None if bias is None else bias[run]) for run in runs]
             adapted_parts += [AdaptedPart(name, stored.own[run]) for run in runs]
@@ -135,8 +135,7 @@ class ColumnParallelLinear:
             context.uses.concatenations.append(widths)
             self._matmul = partial(_joined, context.backend, linears)
         if context.adapters:
-            inputs = range(context.shape.hidden_size)
-            self._matmul = context.adapters.attach(self._matmul, adapted_parts, inputs)
+            self._matmul = context.adapters.attach(self._matmul, adapted_parts, range(inputs))
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         outputs = self._matmul(hidden_states)

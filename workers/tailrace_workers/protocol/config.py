@@ -21,6 +21,30 @@ class InterruptedStartupError(StartupError):
 
 
 @dataclass(frozen=True)
+class EagleHead:
+    model: str
+    revision: str | None
+    shape: ModelShape
+    """Of one layer. Its vocabulary is the part of the target's that it can draft."""
+    target_layers: tuple[int, ...]
+    """Those whose inputs it reads."""
+    norms_inputs: bool = False
+    norms_residual: bool = False
+    norms_output: bool = False
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Drafts come from a model, or a head, or else from earlier tokens."""
+
+    max_drafts: int
+    ngram_sizes: tuple[int, ...] = ()
+    """The longest first."""
+    draft_model: "EngineConfig | None" = None
+    eagle: EagleHead | None = None
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     """Fields are named as the engine arguments are. None picks a default for the device."""
 
@@ -54,6 +78,7 @@ class EngineConfig:
     max_loras: int = 0
     """The adapters that one step can use. 0 turns LoRA off."""
     max_lora_rank: int = 16
+    speculation: Speculation | None = None
 
     @property
     def ranks(self) -> int:

@@ -148,6 +148,8 @@ class SequenceOutput(NamedTuple):
     finish_reason: Literal["stop", "length"] | None = None
     failure: str | None = None
     """Why the engine gave this sequence up."""
+    num_drafts: int = 0
+    """Those that the step verified. All of `token_ids` but the last were among them."""
 
 
 class PlainOutputs(NamedTuple):

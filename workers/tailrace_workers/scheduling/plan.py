@@ -4,6 +4,7 @@ A running sequence has a `req_index`: its row in the runner's tables until it en
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -52,6 +53,13 @@ class SchedulerConfig:
     """The pipeline parallel size."""
     cost: CostModel = field(default_factory=CostModel)
     max_loras: int = 0
+    draft_rows: int = 0
+    """The most drafts in a step."""
+
+    @property
+    def max_rows(self) -> int:
+        """The most tokens that a step samples. A draft's row has a `req_index` past the others."""
+        return self.max_num_seqs + self.draft_rows
 
     @property
     def cache_tokens(self) -> int:
@@ -119,7 +127,7 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     last_token: int
-    """The one at `stop - 1`: the only one that its `NewRequest` may not have brought."""
+    """The last before any drafts: the only one that earlier plans may not have brought."""
     new_blocks: tuple[tuple[int, ...], ...] = ()
     """For each pool, entries to write to the sequence's table first. The last is for `stop - 1`."""
     samples: bool = True
@@ -127,6 +135,19 @@ class Chunk(NamedTuple):
     logprobs_start: int = 0
     logprobs_stop: int = 0
     """The logits of these positions give the prompt logprobs of the tokens after them."""
+    drafts: tuple[int, ...] = ()
+    """Guesses at the tokens from the sampled one on. They take the last positions, and the token
+    after each is sampled too."""
+    first_draft_index: int = 0
+    state_backup: tuple[int, ...] = ()
+    """With drafts, a recurrent state and where to copy it first."""
+
+    @property
+    def sampled_indices(self) -> list[int]:
+        if not self.samples:
+            return []
+        first = self.first_draft_index
+        return [self.req_index, *range(first, first + len(self.drafts))]
 
     @property
     def num_tokens(self) -> int:
@@ -156,8 +177,19 @@ class StepPlan:
 
     @property
     def sampled_req_indices(self) -> list[int]:
-        """The sequences that get a token, in the order of the step's logits."""
-        return self.decodes.req_indices + [each.req_index for each in self.chunks if each.samples]
+        """The sequences and drafts that get a token, in the order of the step's logits."""
+        return self.decodes.req_indices + [i for each in self.chunks for i in each.sampled_indices]
+
+    def chunk_tokens(self, result: "StepResult") -> Iterator[tuple[Chunk, list[int]]]:
+        """Each chunk with its new tokens: the drafts that were sampled too, and one more."""
+        first = len(self.decodes.req_indices)
+        for chunk in self.chunks:
+            sampled = result.tokens[first : first + len(chunk.sampled_indices)]
+            first += len(sampled)
+            accepted = 0
+            while accepted < len(chunk.drafts) and sampled[accepted] == chunk.drafts[accepted]:
+                accepted += 1
+            yield chunk, sampled[: accepted + 1]
 
 
 @dataclass

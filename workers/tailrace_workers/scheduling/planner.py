@@ -46,6 +46,7 @@ class StepPlanner:
         self._waiting = waiting
         self._plan = StepPlan()
         self._tokens_left = config.token_budget
+        self._draft_indices = range(config.max_num_seqs, config.max_rows)
         # An equal part for each micro-batch, so that every stage has one to work on.
         batch_size = min(len(running.ordered) + len(waiting), config.max_running)
         self._sequences_left = math.ceil(batch_size / config.stages)
@@ -259,8 +260,12 @@ class StepPlanner:
         return tokens, work
 
     def _add_chunk(self, sequence: Sequence, tokens: int) -> None:
-        self._plan.chunks.append(sequence.take_chunk(tokens))
-        self._tokens_left -= tokens
+        # Drafts leave a token for every other running sequence.
+        spare = self._tokens_left - tokens - len(self._running.ordered) + 1
+        chunk = sequence.take_chunk(tokens, self._draft_indices[: max(spare, 0)])
+        self._draft_indices = self._draft_indices[len(chunk.drafts) :]
+        self._plan.chunks.append(chunk)
+        self._tokens_left -= chunk.num_tokens
 
     def _budget(self, tokens: int) -> _Budget:
         return _Budget(tokens, tokens * self._config.cost.max_work_per_token)
@@ -308,7 +313,7 @@ class StepPlanner:
         # In a pipeline, a token reaches the first stage only through the host.
         if sequence.length == sequence.num_known:
             return True
-        return self._config.stages == 1 and not sequence.is_at_max_tokens
+        return self._config.stages == 1 and not (sequence.is_at_max_tokens or sequence.is_verifying)
 
     def _is_running(self, sequence: Sequence) -> bool:
         return sequence.id in self._running.by_id

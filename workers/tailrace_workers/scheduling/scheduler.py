@@ -15,6 +15,7 @@ from tailrace_workers.scheduling.blocks import root_hash
 from tailrace_workers.scheduling.plan import (
     AdapterLoad,
     AdapterReport,
+    Chunk,
     SchedulerConfig,
     StepPlan,
     StepResult,
@@ -70,6 +71,14 @@ class Scheduler:
             waiting=len(self._waiting) + len(self._adapters),
             kv_cache_usage=self._pools.usage,
         )
+
+    @property
+    def running(self) -> list[Sequence]:
+        return self._running.ordered
+
+    def sequence(self, req_index: int) -> Sequence:
+        """For a `req_index` of a plan in flight."""
+        return self._running.by_req_index[req_index]
 
     def sequence_id(self, req_index: int) -> int | None:
         """For a `req_index` of a plan in flight. None if its sequence has ended."""
@@ -142,11 +151,11 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> tuple[PlainOutputs, list[SequenceOutput]]:
         """Take the result of the oldest plan in flight."""
-        plan, tokens = self._in_flight.popleft(), iter(result.tokens)
+        plan = self._in_flight.popleft()
         by_req_index, block_size = self._running.by_req_index, self._config.block_size
         plain_ids, plain_tokens, full = [], [], []
         last_offset = self._last_commit_offset
-        for req_index, token in zip(plan.decodes.req_indices, tokens, strict=False):
+        for req_index, token in zip(plan.decodes.req_indices, result.tokens, strict=False):
             sequence = by_req_index[req_index]
             computed = sequence.num_known
             if (
@@ -162,10 +171,13 @@ class Scheduler:
                 plain_tokens.append(token)
             else:
                 full.append(self._commit_sequence(sequence, computed, token, result))
-        for chunk in plan.chunks:
+        for chunk, sampled in plan.chunk_tokens(result):
             sequence = by_req_index[chunk.req_index]
-            sampled = next(tokens) if chunk.samples else None
-            full.append(self._commit_sequence(sequence, chunk.stop, sampled, result))
+            if chunk.drafts:
+                full.append(self._commit_drafts(sequence, chunk, sampled, result))
+            else:
+                last = sampled[0] if sampled else None
+                full.append(self._commit_sequence(sequence, chunk.stop, last, result))
         return PlainOutputs(plain_ids, plain_tokens), [output for output in full if output]
 
     def _prompt_of(self, request: AddRequest) -> Prompt:
@@ -180,6 +192,19 @@ class Scheduler:
             prompt.cached_on_arrival = hit.boundary
         self._last_prompt = _LastPrompt(token_ids, root, prompt)
         return prompt
+
+    def _commit_drafts(
+        self, sequence: Sequence, chunk: Chunk, token_ids: list[int], result: StepResult
+    ) -> SequenceOutput | None:
+        """No draft ends an output, so only the last of `token_ids` can."""
+        if not sequence.has_ended:
+            sequence.accept_drafts(chunk, len(token_ids) - 1)
+        output = self._commit_sequence(sequence, sequence.computed, token_ids[-1], result)
+        rows = chunk.sampled_indices[: len(token_ids)]
+        logprobs = tuple(result.logprobs[row] for row in rows if row in result.logprobs)
+        if output is None:
+            return None
+        return output._replace(token_ids=token_ids, logprobs=logprobs, num_drafts=len(chunk.drafts))
 
     def _commit_sequence(
         self, sequence: Sequence, computed: int, token: int | None, result: StepResult

@@ -8,7 +8,7 @@ from tailrace_workers.protocol.messages import BACKGROUND, Adapter, Sampling
 from tailrace_workers.scheduling.blocks import BlockPool, chain_hash
 from tailrace_workers.scheduling.plan import ON_DEVICE, Chunk, Decodes, NewRequest
 from tailrace_workers.scheduling.prompt import Prompt
-from tailrace_workers.scheduling.tables import Table
+from tailrace_workers.scheduling.tables import StateTable, Table
 
 
 class PriorityKey(NamedTuple):
@@ -18,7 +18,7 @@ class PriorityKey(NamedTuple):
     arrival: int
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Sequence:
     id: int
     priority_key: PriorityKey
@@ -65,6 +65,10 @@ class Sequence:
     adapter: Adapter | None = None
     adapter_slot: int | None = None
     """Where its adapter is, while it is a user of that slot."""
+    drafts: list[int] = field(default_factory=list)
+    """For its next chunk that samples. It has room for them."""
+    is_verifying: bool = False
+    """A step in flight has drafts of it, so its next position is not known."""
 
     @property
     def priority(self) -> int:
@@ -124,6 +128,7 @@ class Sequence:
     def start(self, req_index: int, tables: list[Table], cached_blocks: int) -> None:
         self.req_index = req_index
         self.decode_until = 0
+        self.drafts = []
         self.tables = tables
         self.update_capacity()
         self.num_planned_columns = 0
@@ -149,33 +154,86 @@ class Sequence:
             adapter_slot=self.adapter_slot,
         )
 
-    def take_chunk(self, tokens: int) -> Chunk:
-        """Count the next `tokens` as in flight."""
+    def room_for_drafts(self, count: int, reserved: int) -> int:
+        """Takes blocks for up to so many, but leaves `reserved` ones in each pool."""
+        count = min(count, self.prompt_length + self.sampling.max_tokens - self.length - 1)
+        for table in self.tables:
+            count = table.room_for_drafts(self.computed, self.length, count, reserved)
+        self.update_capacity()
+        return count
+
+    def set_drafts(self, drafts: list[int]) -> None:
+        if drafts:
+            self.drafts, self.decode_until = drafts, 0
+
+    def take_chunk(self, tokens: int, draft_indices: range = range(0)) -> Chunk:
+        """Count the next `tokens` as in flight, and after its last a draft for each index."""
         stop, pending = self.computed + tokens, self.pending_logprobs
         logprobs = range(pending.start, min(pending.stop, stop))
-        planned, columns = self.num_planned_columns, math.ceil(stop / self.prompt.block_size)
+        drafts, backup = self._take_drafts(len(draft_indices)) if stop == self.length else ((), ())
+        planned = self.num_planned_columns
+        columns = math.ceil((stop + len(drafts)) / self.prompt.block_size)
         is_decode = self.is_decoding
         new_blocks = [table.plan_columns(planned, columns, is_decode) for table in self.tables]
         chunk = Chunk(
             req_index=self.req_index,
             start=self.computed,
-            stop=stop,
+            stop=stop + len(drafts),
             last_token=self.token_ids(stop - 1, stop)[0] if stop <= self.num_known else ON_DEVICE,
             new_blocks=tuple(new_blocks),
             samples=stop == self.length,
             logprobs_start=logprobs.start,
             logprobs_stop=logprobs.stop,
+            drafts=drafts,
+            first_draft_index=draft_indices.start,
+            state_backup=backup,
         )
         self.computed = stop
         self.num_planned_columns = columns
         self.pending_logprobs = pending[len(logprobs) :]
         if chunk.samples:
             self.length += 1
-            if not self.is_background:  # The last token is sampled, but never computed.
-                self.decode_until = self.prompt_length + self.sampling.max_tokens - 1
+            self.is_verifying = bool(drafts)
+            self._allow_decodes()
         else:
             self.unsampled_in_flight += 1
         return chunk
+
+    def accept_drafts(self, chunk: Chunk, count: int) -> None:
+        """The first `count` were right. A recurrent state that saw wrong ones goes back."""
+        self.output_token_ids += chunk.drafts[:count]
+        self.num_known += count
+        self.length += count
+        self.computed += count
+        self.is_verifying = False
+        size = self.prompt.block_size
+        self.num_planned_columns = math.ceil(self.computed / size)
+        if states := self._states():
+            restores = count < len(chunk.drafts)
+            states.end_backup(restores, column=chunk.start // size)
+            if restores:
+                self.computed = chunk.start
+                self.num_planned_columns = chunk.start // size
+                return
+        self._allow_decodes()
+
+    def _take_drafts(self, count: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """With the backup of its state. Without one, it cannot take them."""
+        if not self.drafts:
+            return (), ()
+        drafts, self.drafts = tuple(self.drafts[:count]), []
+        if drafts and (states := self._states()):
+            backup = states.back_up()
+            return drafts if backup else (), backup
+        return drafts, ()
+
+    def _states(self) -> StateTable | None:
+        return last if isinstance(last := self.tables[-1], StateTable) else None
+
+    def _allow_decodes(self) -> None:
+        # The last token is sampled, but never computed.
+        if not (self.is_background or self.is_verifying):
+            self.decode_until = self.prompt_length + self.sampling.max_tokens - 1
 
     def plan_next_block(self, decodes: Decodes) -> bool:
         """For the next decode, which begins a block. False if only preemption could find it one."""

@@ -57,7 +57,13 @@ class BlockTable:
             if (block := self.pool.allocate_one()) is None:
                 return None
             self.blocks.append(block)
-        return self.blocks[-1]
+        return self.blocks[column - self._first]
+
+    def room_for_drafts(self, computed: int, length: int, count: int, reserved: int) -> int:
+        """For up to `count` after `length` tokens. It leaves `reserved` blocks free."""
+        if 0 < (missing := self._missing(length + count)) <= self.pool.free - reserved:
+            self.blocks += self.pool.allocate(missing)
+        return max(min(self.capacity - length, count), 0)
 
     def commit(self, computed: int, block_hash: BlockHash) -> None:
         """The steps for its first `computed` tokens have ended."""
@@ -178,6 +184,22 @@ class StateTable:
                 pool.discard(self._output_hash)
                 self._output_hash = digest
         pool.touch(self._checkpoint_hash)  # The next turn cannot come before this one has ended.
+
+    def room_for_drafts(self, computed: int, length: int, count: int, reserved: int) -> int:
+        """Drafts stay within a column that has begun, so that they meet no snapshot."""
+        left = -computed % self._config.block_size - (length - computed)
+        return 0 if self._boundaries else max(min(left, count), 0)
+
+    def back_up(self) -> tuple[int, ...]:
+        """Its state, and a free one to copy that to, or nothing. `end_backup` comes next."""
+        if (backup := self.pool.allocate_one()) is None:
+            return ()
+        self.blocks.insert(0, backup)
+        return self.blocks[-1], backup
+
+    def end_backup(self, restores: bool, column: int) -> None:
+        self.pool.release((self.blocks.pop(1 if restores else 0),))
+        self._newest_boundary = column  # It may be planned again, too late for a snapshot.
 
     def _take_snapshot(self, boundary: int) -> None:
         if boundary > self._newest_boundary and (state := self.pool.allocate_one()) is not None:
