@@ -27,6 +27,7 @@ from gpu_check import (
     kernels,
     restart,
     serving,
+    speculation,
     speed,
 )
 from gpu_check.correctness import Rows

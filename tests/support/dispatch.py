@@ -108,10 +108,10 @@ class Cluster:
     def groups(self):
         return list(self.dispatcher.replicas.values())
 
-    async def start(self, prompt=(5, 6, 7), priority=0, **settings):
+    async def start(self, prompt=(5, 6, 7), priority=0, adapter=None, **settings):
         params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **settings)
         request = await self.front_end.prepare("r", {"prompt_token_ids": list(prompt)}, params)
-        request = dataclasses.replace(request, priority=priority)
+        request = dataclasses.replace(request, priority=priority, adapter=adapter)
         self._collectors.append(self.front_end.start(request))
         return self._collectors[-1]
 

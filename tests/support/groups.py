@@ -54,7 +54,7 @@ def threaded_group(model, tensor, pipeline, **arguments):
         try:
             yield Engine(config, group(config.leader_rank), followers)
         except BaseException:
-            traceback.print_exc()  # A follower may now wait in a collective until the test's timeout.
+            traceback.print_exc()  # A follower may now wait in a collective for ever.
             raise
         finally:
             followers.broadcast(None)

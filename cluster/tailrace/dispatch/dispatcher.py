@@ -17,7 +17,7 @@ from tailrace.dispatch.suspects import SuspectQueue
 from tailrace.errors import ContextLengthError, EngineDeadError, OverloadedError
 from tailrace.streaming.collector import Collector
 from tailrace.telemetry.metrics import Metrics
-from tailrace_workers.protocol.messages import BACKGROUND, SchedulerStats, StepOutputs
+from tailrace_workers.protocol.messages import SchedulerStats, StepOutputs
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Dispatcher:
         queued = self._waiting.live + self._suspects.live
         for replica in self.replicas.values():
             free = 0 if replica.stats.waiting else replica.engine.max_num_seqs - replica.running
-            queued += max(replica.queued_before(BACKGROUND - 1) - free, 0)
+            queued += max(replica.queued_live - free, 0)
         return queued
 
     def add_replica(self, engine: EngineHandle) -> Replica:
@@ -216,15 +216,16 @@ class Dispatcher:
         if len(serving) > 1 or not self._restart_deadlines:
             reserved = self._dispatch_suspects(serving)
         limit = self._policy.max_queued_per_replica
-        while state := self._waiting.first():
-            priority = state.request.priority
+        full: set[str | None] = set()
+        while state := self._waiting.first(except_adapters=full):
             with_room = [
                 replica
                 for replica in self._usable(serving, state.max_length)
-                if replica is not reserved and replica.queued_before(priority) < limit
+                if replica is not reserved and replica.queued_before(state) < limit
             ]
             if not with_room:
-                break
+                full.add(state.adapter_digest)
+                continue
             self._waiting.discard(state)
             self._send(self._routing.choose(with_room, state.request), state)
 

@@ -13,6 +13,7 @@ from tailrace.dispatch.request_state import RequestState
 from tailrace.errors import InvalidRequestError
 from tailrace.telemetry.metrics import EngineMetrics
 from tailrace_workers.protocol.messages import (
+    BACKGROUND,
     EngineCommands,
     SchedulerStats,
     SequenceOutput,
@@ -51,7 +52,7 @@ class Replica:
         self._sequence_ids = itertools.count(engine.first_sequence_id)
         self._choices: dict[int, tuple[RequestState, int]] = {}  # By sequence id.
         self._queued: set[RequestState] = set()
-        self._queued_by_priority: Counter[int] = Counter()
+        self._queued_by_kind: Counter[tuple[int, str | None]] = Counter()  # Priority and adapter.
 
     @property
     def running(self) -> int:
@@ -66,9 +67,18 @@ class Replica:
         """The requests that the engine has admitted."""
         return self.requests - self._queued
 
-    def queued_before(self, priority: int) -> int:
-        """The requests that have not begun here, and that a new one would have to wait for."""
-        return sum(count for other, count in self._queued_by_priority.items() if other <= priority)
+    @property
+    def queued_live(self) -> int:
+        """The live requests that have not begun here."""
+        return sum(n for (priority, _), n in self._queued_by_kind.items() if priority < BACKGROUND)
+
+    def queued_before(self, state: RequestState) -> int:
+        """Those that it would have to wait for. Other adapters' may be waiting only for a slot."""
+        return sum(
+            count
+            for (priority, adapter), count in self._queued_by_kind.items()
+            if priority <= state.request.priority and adapter == state.adapter_digest
+        )
 
     def add(self, state: RequestState) -> None:
         request = state.engine_request(self._sequence_ids, self.engine.max_length)
@@ -86,7 +96,7 @@ class Replica:
         if state.is_suspect:
             self.suspects.add(state)
         self._queued.add(state)
-        self._queued_by_priority[state.request.priority] += 1
+        self._queued_by_kind[state.request.priority, state.adapter_digest] += 1
 
     def remove(self, state: RequestState) -> None:
         """Forget a request, and have the engine drop what is left of it."""
@@ -165,7 +175,7 @@ class Replica:
     def _dequeue(self, state: RequestState) -> None:
         if state in self._queued:
             self._queued.remove(state)
-            self._queued_by_priority -= Counter([state.request.priority])
+            self._queued_by_kind -= Counter([(state.request.priority, state.adapter_digest)])
 
 
 def _engine_error(state: RequestState, failure: str) -> Exception:

@@ -1,17 +1,19 @@
 """The router's queue: requests that no replica has room for yet."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from tailrace.dispatch.request_state import RequestState
 
 
 class RequestQueue:
-    """By priority, then by age."""
+    """By priority, then by age. Those of each adapter can be passed over together."""
 
     def __init__(self) -> None:
         self._members: set[RequestState] = set()
-        self._heap: list[RequestState] = []  # It may also hold requests that have left.
+        # By adapter. They may also hold requests that have left.
+        self._heaps: dict[str | None, list[RequestState]] = {}
+        self._stale = 0
         self.live = 0
         """How many are not of batch jobs."""
 
@@ -25,17 +27,25 @@ class RequestQueue:
         self._members.add(state)
         if state.is_live:
             self.live += 1
-        heapq.heappush(self._heap, state)
+        self._push(state)
 
-    def first(self) -> RequestState | None:
-        while self._heap and self._heap[0] not in self._members:
-            heapq.heappop(self._heap)
-        return self._heap[0] if self._heap else None
+    def first(self, except_adapters: Container[str | None] = ()) -> RequestState | None:
+        for heap in self._heaps.values():
+            while heap and heap[0] not in self._members:
+                heapq.heappop(heap)
+        heaps = (heap for adapter, heap in self._heaps.items() if adapter not in except_adapters)
+        return min((heap[0] for heap in heaps if heap), default=None)
 
     def discard(self, state: RequestState) -> None:
         if state in self._members:
             self._members.remove(state)
             if state.is_live:
                 self.live -= 1
-            if len(self._heap) > 2 * len(self._members):
-                self._heap = sorted(self._members)
+            self._stale += 1
+            if self._stale > len(self._members):
+                self._heaps, self._stale = {}, 0
+                for member in self._members:
+                    self._push(member)
+
+    def _push(self, state: RequestState) -> None:
+        heapq.heappush(self._heaps.setdefault(state.adapter_digest, []), state)

@@ -18,6 +18,7 @@ class RequestState:
         self.stats = RequestStats(collector.request)
         self.priority_key = (self.request.priority, arrival)
         """Lower goes first."""
+        self.adapter_digest = self.request.adapter.pinned.digest if self.request.adapter else None
         self.replica_index: int | None = None
         """None in the router's queue."""
         self.sequence_ids: list[int] = []

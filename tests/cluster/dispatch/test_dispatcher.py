@@ -7,8 +7,10 @@ import pytest
 
 from support.dispatch import Cluster, next_token
 from tailrace import EngineDeadError
+from tailrace.config.lora_modules import NamedAdapter
 from tailrace.errors import ContextLengthError
 from tailrace_workers.protocol.messages import (
+    Adapter,
     SchedulerStats,
     SequenceOutput,
     StepOutputs,
@@ -208,3 +210,14 @@ async def test_a_draining_group_finishes_its_requests_and_gets_no_more(parts):
     assert (await anext(first)).finished and not draining.engine.is_up
     assert cluster.metric("tailrace_resumed_streams_total") == 0
     assert cluster.metric("tailrace_group_restarts_total") == 0
+
+
+async def test_requests_that_wait_for_an_adapters_slot_hold_up_no_others(parts):
+    cluster = Cluster(parts, groups=1)
+    adapter = NamedAdapter("a", "a", "base", Adapter("a", None, "00", rank=1))
+    for _ in range(100):
+        await cluster.start(adapter=adapter)
+    await cluster.start()
+    sent = [each.adapter for each in cluster.groups[0].engine.sequences.values()]
+    assert sent == [adapter.pinned] * 64 + [None]
+    cluster.finish()

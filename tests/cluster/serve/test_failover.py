@@ -28,6 +28,7 @@ ARGS = {
     "drain_timeout_s": 15,
     "data_dir": "~/jobs",
     "enable_lora": True,
+    "speculative_config": {"method": "ngram"},
     "allow_runtime_lora_updating": True,
 }
 STORY = {"prompt": "a cat", "seed": 1, "max_tokens": 300, "ignore_eos": True}

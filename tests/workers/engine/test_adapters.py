@@ -12,6 +12,7 @@ from support.commands import adding
 from support.engines import make_config, make_engine, run_requests
 from support.peft_adapters import described, save_adapter
 from tailrace_workers.models import lora
+from tailrace_workers.protocol.adapters import AdapterError
 from tailrace_workers.protocol.messages import AddRequest, Sampling
 
 SAMPLING = Sampling(7, temperature=1.0, logprobs=2)
@@ -92,21 +93,29 @@ def spoil_weights(folder, value):
         (lambda folder: spoil_weights(folder, 0.5), "have changed"),
         (lambda folder: edit_json(folder / "adapter_config.json", lora_alpha=1), "have changed"),
         (lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"0"), "damaged"),
-        (None, "has a NaN"),
     ],
 )
 def test_an_adapter_that_cannot_load_fails_only_its_requests(
     tiny, engine, adapters, tmp_path, spoil, cause
 ):
     folder = shutil.copytree(adapters[0].source, tmp_path / "adapter")
-    spoil_weights(folder, 0.25 if spoil else float("nan"))
+    spoil_weights(folder, 0.25)
     bad = described(folder, make_config(tiny, enable_lora=True))
-    if spoil:
-        spoil(folder)
+    spoil(folder)
     requests = [request(i, each) for i, each in enumerate([bad, adapters[1], None, bad])]
     outcomes, _ = run_requests(engine, requests)
     assert cause in outcomes[0].failure and outcomes[3] == outcomes[0]
     assert outcomes[1:3] == [alone(engine, each) for each in requests[1:3]]
+
+
+@pytest.mark.parametrize("value", [float("nan"), -1e5])
+def test_values_that_kernels_cannot_hold_are_refused_when_it_is_added(
+    tiny, adapters, tmp_path, value
+):
+    folder = shutil.copytree(adapters[0].source, tmp_path / "adapter")
+    spoil_weights(folder, value)
+    with pytest.raises(AdapterError, match="has a NaN, or a value beyond"):
+        described(folder, make_config(tiny, enable_lora=True))
 
 
 def test_steps_go_on_during_a_load(tiny, adapters, monkeypatch):

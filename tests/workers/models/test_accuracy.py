@@ -5,9 +5,8 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
-from support.accuracy import logprob_error, worst_error
+from support.accuracy import check_no_worse_than_bfloat16, logprob_error, worst_error
 from support.arithmetic import each_bfloat16_arithmetic
 from support.checkpoints import (
     FAMILY_SAMPLES,
@@ -38,16 +37,9 @@ def expectations(pretrained_tokenizer):
 
 @each_bfloat16_arithmetic
 def test_bfloat16_arithmetic_is_closer_than_that_of_transformers(expectations, arithmetic):
-    engine, (_, texts) = make_engine(MODEL, cpu_arithmetic=arithmetic), expectations
-    peer = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    for text, expected in texts[1:]:
-        text, own = text[:600], torch.tensor(text[1:600])[:, None]
-        exact = expected[: len(own)].gather(1, own)[:, 0]
-        logprobs = run_one(engine, text, Sampling(0, prompt_logprobs=0)).prompt_logprobs
-        ours = (torch.tensor([entry.logprob for entry in logprobs]) - exact).abs()
-        theirs = oracle_logits(peer, text[:-1]).float().log_softmax(-1).gather(1, own)[:, 0]
-        assert 0 < ours.mean() <= (theirs - exact).abs().mean()
-        assert ours.max() <= (theirs - exact).abs().max()
+    engine, (oracle, texts) = make_engine(MODEL, cpu_arithmetic=arithmetic), expectations
+    for text, _ in texts[1:]:
+        check_no_worse_than_bfloat16(engine, oracle, text[:600])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from support.accuracy import logprob_error
-from support.checkpoints import FAMILY_SAMPLES, MODEL, load_oracle, oracle_logits, save_tiny
+from support.accuracy import check_no_worse_than_bfloat16, logprob_error
+from support.checkpoints import FAMILY_SAMPLES, MODEL, ROOT, load_oracle, oracle_logits, save_tiny
 from support.engines import kernels_unchecked, make_config, make_engine, run_requests
 from support.groups import threaded_group
 from support.peft_adapters import described, save_adapter
@@ -58,6 +58,9 @@ def test_the_default_model_matches_transformers(tmp_path, pretrained_tokenizer):
     prompt = pretrained_tokenizer.encode("The capital of France is Paris, and that of Italy is")
     errors = worst_errors(make_engine(MODEL, **LORA), oracles, prompt)
     assert max(errors) < 0.05
+    (adapter, merged), engine = oracles.popitem(), make_engine(MODEL, cpu_arithmetic="auto", **LORA)
+    text = pretrained_tokenizer.encode((ROOT / "LICENSE").read_text())[:200]
+    check_no_worse_than_bfloat16(engine, merged, text, adapter)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from compressed_checkpoints import save_compressed, scheme
-from support.accuracy import worst_error
+from support.accuracy import check_no_worse_than_bfloat16, worst_error
 from support.checkpoints import FAMILY_SAMPLES, MODEL, ROOT, edit_json, save_tiny
 from support.engines import kernels_unchecked, make_config, make_engine, run_one
 from support.groups import threaded_group
@@ -49,7 +49,7 @@ def sharded_error(folder, oracle, stages=1):
         ),
         ("qwen3_moe", awq, AWQ, _EXPERTS),
         ("phi3", awq, AWQ, SIZES | {"rope_parameters": None}),
-        ("qwen3_moe", gptq(), GPTQ, _EXPERTS),
+        ("qwen3_moe", gptq(), {"quant_method": "gptq", "bits": 4, "group_size": 32}, _EXPERTS),
         ("llama", gptq(zero_offset=0), GPTQ | {"checkpoint_format": "gptq_v2"}, SIZES),
         ("llama", gptq(8, symmetric=True), GPTQ | {"bits": 8, "sym": True}, SIZES),
         (
@@ -102,6 +102,7 @@ def test_the_default_model_in_four_and_eight_bits(tmp_path, pretrained_tokenizer
     save_compressed(model, tmp_path, scheme("W4A16", four, group_size=64), scheme("FP8", eight))
     text = pretrained_tokenizer.encode((ROOT / "LICENSE").read_text())[:200]
     assert worst_error(make_engine(tmp_path), model, text, outputs=4) < 0.05
+    check_no_worse_than_bfloat16(make_engine(tmp_path, cpu_arithmetic="auto"), model, text)
 
 
 def logprobs_of(engine):

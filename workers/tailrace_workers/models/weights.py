@@ -193,7 +193,10 @@ class SafetensorsWeights:
         if name not in self._tensors and name in self._index:
             self._add_shards([self._index[name]])
         if name not in self._tensors:
-            raise StartupError(f"the weights of {self._model} lack the tensor {name}")
+            problem = f"the weights of {self._model} lack the tensor {name}"
+            if name.endswith(".weight") and self.has(name.removesuffix("weight") + "qweight"):
+                problem += "; they are quantised, so set quantization to awq or gptq"
+            raise StartupError(problem)
         return self._tensors[name]
 
     def _read_index(self) -> dict[str, str]:

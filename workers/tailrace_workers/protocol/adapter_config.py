@@ -133,5 +133,5 @@ def _patterns(settings: dict[str, Any], key: str) -> list[tuple[re.Pattern[str],
         raise AdapterError(f"{key} must be an object, not {given!r}")
     try:
         return [(re.compile(rf"(.*\.)?({text})$"), value) for text, value in given.items()]
-    except re.error as error:
-        raise AdapterError(f"a key of {key} is no regular expression: {error.msg}") from None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise AdapterError(f"a key of {key} is no regular expression: {error}") from None

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tailrace_workers.protocol import checkpoint_files
@@ -19,6 +20,7 @@ from tailrace_workers.protocol.adapter_config import (
 )
 from tailrace_workers.protocol.adapter_config import AdapterError as AdapterError
 from tailrace_workers.protocol.adapter_targets import Target, adapter_targets
+from tailrace_workers.protocol.adapter_values import StoredTensor, check_values, stored_tensors
 from tailrace_workers.protocol.config import StartupError, TransientStartupError
 from tailrace_workers.protocol.messages import Adapter as Adapter
 from tailrace_workers.protocol.model_shape import ModelShape, engine_name
@@ -55,9 +57,13 @@ class AdapterFiles(NamedTuple):
     unused: list[str]
     """Modules that no text passes through, such as those of a vision tower."""
 
-    def digest(self, weights_sha256: bytes) -> str:
+    def read(self) -> tuple[str, dict[str, StoredTensor]]:
+        """Its digest, and its modules' tensors by their stored names. Raises OSError."""
+        data = np.fromfile(self.weights, np.uint8)  # Like the hash, it releases the GIL.
         scales = sorted((name, module.scale) for name, module in self.modules.items())
-        return hashlib.sha256(weights_sha256 + repr(scales).encode()).hexdigest()
+        digest = hashlib.sha256(hashlib.sha256(data.data).digest() + repr(scales).encode())
+        names = [name for module in self.modules.values() for name in (module.a, module.b)]
+        return digest.hexdigest(), stored_tensors(data, names)
 
 
 def describe_adapter(
@@ -71,8 +77,8 @@ def describe_adapter(
         location, commit = _locate(source, revision)
         files = open_adapter(location, commit, shape, max_rank)
         _check_named_base(files.config, shape)
-        with files.weights.open("rb") as file:
-            digest = files.digest(hashlib.file_digest(file, "sha256").digest())
+        digest, tensors = files.read()
+        check_values(tensors)
     except (AdapterError, OSError) as error:
         kind = type(error) if isinstance(error, AdapterError) else AdapterError
         raise kind(f"the adapter {source!r} cannot be used: {error}") from None

@@ -8,7 +8,7 @@ _HIGHEST_RATE = 0.95
 _PRIOR_RATE = 0.5
 _MEMORY = 0.9  # What is left of earlier outcomes after each new one.
 _IDLE_MEMORY = 0.97
-_PRIOR_WEIGHT = 0.5
+_PRIOR_WEIGHT = 1.5
 # The tokens that make a step twice as long as one token does, by arithmetic.
 _DOUBLING_TOKENS = {"float32": 8, "reference": 8, "avx512_bf16": 12, "amx": 40}
 _GPU_DOUBLING_TOKENS = 200

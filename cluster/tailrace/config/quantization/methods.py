@@ -97,7 +97,7 @@ def _gptq_scheme(settings: dict[str, Any]) -> Scheme:
     is_reordered = values.flag(settings, "desc_act", default=False)
     if group_size and is_reordered and not values.flag(settings, "static_groups", default=False):
         raise UnsupportedError("GPTQ groups in the order of activations (desc_act is true)")
-    return Scheme(encoding, group_size, has_zeros=not values.flag(settings, "sym", default=True))
+    return Scheme(encoding, group_size, has_zeros=not values.flag(settings, "sym", default=False))
 
 
 def _read_modelopt(settings: dict[str, Any]) -> Quantization | None:
