@@ -141,7 +141,7 @@ class AsyncEngineArgs(BaseModel):
         if key == "speculative_config" and inner:
             if problem["type"] == "extra_forbidden":
                 known = ", ".join(SpeculativeArgs.model_fields)
-                return f"{key}: unknown key {inner[0]!r}; it takes {known}"
+                return f"{key}: unknown key {inner[0]!r} (it takes {known})"
             key = f"{key}.{inner[0]}"
         if problem["type"] == "missing":
             return f"the key {key!r} is required"

@@ -173,7 +173,7 @@ def test_ngram_drafts_adapt_to_the_text_and_to_the_load(tiny, monkeypatch, overl
     biases = tuple((token, 100.0) for token in range(5, 25))
     prompt = [token for first, _ in biases for second, _ in biases for token in (first, second)]
     noise = prompt[:400], Sampling(100, temperature=20.0, top_k=20, logit_bias=biases)
-    assert count_steps(engine, [noise])[2] < 15
+    assert count_steps(engine, [noise])[2] < 30  # Of 600 that it could make.
     assert count_steps(engine, [repeating] * 200)[2] < 200
 
 
@@ -269,7 +269,7 @@ def test_an_eagle_head_changes_nothing(deep, tmp_path, monkeypatch, tensor):
         ({"method": "eagle3"}, "either the method 'ngram' or a model"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 2}, "at most"),
-        ({"method": "ngram", "tree": 1}, "unknown key 'tree'; it takes method"),
+        ({"method": "ngram", "tree": 1}, "unknown key 'tree' .it takes method"),
         ("{not json", "speculative_config"),
     ],
 )

@@ -25,9 +25,12 @@ def before_layers(shape: ModelShape) -> KernelUses:
 def with_small_layers(shape: ModelShape, layers: range) -> KernelUses:
     """Needs no weights, and has all the model's kernels on a CPU, where sizes compile nothing."""
     uses = before_layers(shape)
+    uses.linears.append(LinearShape(_SIZE, _SIZE))
     for index in layers:
         layer = shape.decoder_layers[index]
-        uses.linears.append(LinearShape(_SIZE, _SIZE, SILU if layer.mlp else None))
+        parts = layer.attention, layer.mlp
+        if shape.per_layer_embeddings or any(part and part.output_gate for part in parts):
+            uses.gates.append((_SIZE, SILU))
         if layer.experts:
             uses.experts.append(ExpertsShape(2, _SIZE, _SIZE, Routing(top_k=1), SILU))
         if layer.attention:

@@ -9,6 +9,7 @@ from importlib import import_module
 import torch
 
 from tailrace_kernels.backend import Backend, Recorder, UnrecordedOperationError
+from tailrace_kernels.linear import SILU
 from tailrace_kernels.lora import LoraLayer, LoraShape
 from tailrace_kernels.verification.model import KernelMismatchError, KernelUses, check_all
 from tailrace_kernels.verification.verifier import Verifier
@@ -77,6 +78,7 @@ def load_kernels_ahead(config: EngineConfig, rank: int) -> None:
         uses = kernel_uses.with_small_layers(config.shape, shard.layers)
         if config.max_loras:
             uses.lora = LoraShape((LoraLayer(inputs=1, widths=(1,)),), slots=1, max_rank=1)
+            uses.gates.append((1, SILU))
         _launch_kernels(backend, config, uses, compare=False)
 
 
