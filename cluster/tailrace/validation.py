@@ -53,6 +53,14 @@ class Model(BaseModel):
         except ValidationError as error:
             raise _first_error(error, (), nested_param) from None
 
+    @classmethod
+    def from_part(cls, path: str, part: Mapping[str, Any]) -> Self:
+        """For an object inside a body, at `path`."""
+        try:
+            return cls.model_validate(part)
+        except ValidationError as error:
+            raise _first_error(error, (path,), nested_param=True) from None
+
     @model_validator(mode="before")
     @classmethod
     def _select_fields(cls, given: object) -> dict[str, Any]:

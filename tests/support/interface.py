@@ -28,7 +28,7 @@ def describe(parts):
     with tempfile.TemporaryDirectory() as data_dir:
         front_end, _ = scripted_front_end(parts)
         batches = BatchService(front_end, data_dir)
-        app = create_cluster_app(front_end, batches, dict, ServerArgs("model"), api_key=None)
+        app = create_cluster_app(front_end, batches, None, dict, ServerArgs("model"), api_key=None)
         return {
             *_python(),
             *_keys("key", ServerArgs),

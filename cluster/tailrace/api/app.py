@@ -10,7 +10,10 @@ from prometheus_client.exposition import choose_encoder
 from starlette.middleware.cors import CORSMiddleware
 
 from tailrace.api import bodies, endpoints, errors
+from tailrace.api.anthropic import messages
+from tailrace.api.anthropic.schemas import CountTokensBody, MessagesBody
 from tailrace.api.bodies import json_response, openapi_body
+from tailrace.api.generation import Generation
 from tailrace.api.middleware import KeyGuard, RequestIds
 from tailrace.api.model_routes import add_adapter_routes, add_model_routes
 from tailrace.api.openai import tokens
@@ -22,6 +25,10 @@ from tailrace.api.openai.schemas import (
     validate_body,
 )
 from tailrace.api.replies import GenerationResponse
+from tailrace.api.responses import creation
+from tailrace.api.responses.routes import add_stored_response_routes
+from tailrace.api.responses.schemas import ResponsesBody
+from tailrace.api.responses.store import ResponseStore
 from tailrace.api.streaming import cancel_on_disconnect
 from tailrace.frontend.core import FrontEnd
 
@@ -32,6 +39,16 @@ Result = TypeVar("Result")
 _EXAMPLE_MESSAGES = [{"role": "user", "content": "Hi"}]
 
 
+_MakeGeneration = Callable[[FrontEnd, object, str], Coroutine[Any, Any, Generation]]
+"""From a body and the call's id."""
+
+
+def _for_url(url: str) -> _MakeGeneration:
+    return lambda front_end, fields, request_id: endpoints.prepare(
+        front_end, url, fields, request_id
+    )
+
+
 def create_app(
     front_end: FrontEnd,
     *,
@@ -40,6 +57,7 @@ def create_app(
     enable_log_requests: bool = False,
     allow_runtime_lora_updating: bool = False,
     host_echoes_request_id: bool = False,
+    response_store: ResponseStore | None = None,
 ) -> FastAPI:
     """The API key, CORS and the shape of errors also hold for routes that are added later.
 
@@ -72,13 +90,11 @@ def create_app(
         async with threads.admit():
             return await cancel_on_disconnect(work(), request.receive)
 
-    async def generate(url: str, request: Request) -> Response:
+    async def generate(request: Request, make: _MakeGeneration) -> Response:
         fields = await bodies.read(request)
         front_end.check_admission()
         request_id = request.scope["request_id"]
-        generation = await prepare(
-            request, lambda: endpoints.prepare(front_end, url, fields, request_id)
-        )
+        generation = await prepare(request, lambda: make(front_end, fields, request_id))
         if enable_log_requests:
             for one in generation.requests:
                 prompt = one.prompt_token_ids if one.prompt is None else one.prompt
@@ -88,7 +104,7 @@ def create_app(
     @app.post(endpoints.COMPLETIONS_URL, openapi_extra=openapi_body(CompletionBody, prompt="Once"))
     async def create_completion(request: Request) -> Response:
         """OpenAI's `Completion`, or with `stream` its chunks as server-sent events."""
-        return await generate(endpoints.COMPLETIONS_URL, request)
+        return await generate(request, _for_url(endpoints.COMPLETIONS_URL))
 
     @app.post(
         endpoints.CHAT_URL,
@@ -96,7 +112,39 @@ def create_app(
     )
     async def create_chat_completion(request: Request) -> Response:
         """OpenAI's `ChatCompletion`, or with `stream` its chunks as server-sent events."""
-        return await generate(endpoints.CHAT_URL, request)
+        return await generate(request, _for_url(endpoints.CHAT_URL))
+
+    @app.post(
+        endpoints.RESPONSES_URL,
+        openapi_extra=openapi_body(ResponsesBody, input="Hi", max_output_tokens=16),
+    )
+    async def create_response(request: Request) -> Response:
+        """OpenAI's `Response`, or with `stream` its events."""
+        return await generate(
+            request, lambda on, body, _: creation.prepare(on, body, response_store)
+        )
+
+    add_stored_response_routes(app, response_store)
+
+    @app.post(
+        errors.ANTHROPIC_URL,
+        openapi_extra=openapi_body(MessagesBody, messages=_EXAMPLE_MESSAGES, max_tokens=16),
+        responses=errors.ANTHROPIC_RESPONSES,
+    )
+    async def create_message(request: Request) -> Response:
+        """Anthropic's `Message`, or with `stream` its events."""
+        return await generate(request, messages.prepare)
+
+    @app.post(
+        f"{errors.ANTHROPIC_URL}/count_tokens",
+        openapi_extra=openapi_body(CountTokensBody, messages=_EXAMPLE_MESSAGES),
+        responses=errors.ANTHROPIC_RESPONSES,
+    )
+    async def count_tokens(request: Request) -> Response:
+        fields = await bodies.read(request)
+        return json_response(
+            await prepare(request, lambda: messages.count_tokens(front_end, fields))
+        )
 
     @app.post("/tokenize", openapi_extra=openapi_body(TokenizeBody, prompt="Once"))
     async def tokenize(request: Request) -> Response:

@@ -5,6 +5,7 @@ from tailrace.api import errors
 from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import chat, completions
 from tailrace.api.openai.schemas import ChatBody, CompletionBody, validate_body
+from tailrace.api.responses import creation
 from tailrace.config.checkpoint import Checkpoint
 from tailrace.config.lora_modules import NamedAdapter
 from tailrace.errors import InvalidRequestError
@@ -17,12 +18,16 @@ from tailrace.params import SamplingParams, StreamingParams
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
-URLS = (CHAT_URL, COMPLETIONS_URL)
+RESPONSES_URL = "/v1/responses"
+URLS = (CHAT_URL, COMPLETIONS_URL, RESPONSES_URL)
+"""Those that a batch may name."""
 
 
 async def prepare(builder: RequestBuilder, url: str, fields: object, request_id: str) -> Generation:
     if url not in URLS:
         raise validation.invalid_value("url", " or ".join(URLS), url)
+    if url == RESPONSES_URL:
+        return await creation.prepare(builder, fields, store=None)
     body = (
         validate_body(fields, ChatBody)
         if url == CHAT_URL
@@ -48,7 +53,7 @@ class DryRun:
         self.checkpoint = checkpoint
         self.tokenizer = tokenizer
         self.models = ServedModels(checkpoint)
-        self._processor = InputProcessor(checkpoint, tokenizer)
+        self.processor = InputProcessor(checkpoint, tokenizer)
 
     async def check(self, url: str, fields: object) -> tuple[int, Json]:
         """The status and the error, or 200 with the tokens that the request may take."""
@@ -72,7 +77,7 @@ class DryRun:
         priority: int,
         adapter: NamedAdapter | None,
     ) -> Request:
-        return await self._processor.prepare(
+        return await self.processor.prepare(
             request_id,
             prompt,
             params,

@@ -1,7 +1,7 @@
 """Errors in OpenAI's shape, or in Anthropic's on its routes."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
@@ -47,6 +47,20 @@ OPENAPI_RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
+class AnthropicErrorDetail(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(BaseModel):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+    request_id: str
+
+
+ANTHROPIC_RESPONSES: dict[int | str, dict[str, Any]] = {
+    status: {"description": "An error.", "model": AnthropicErrorBody} for status in ("4XX", "5XX")
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",

@@ -13,7 +13,7 @@ from tailrace.config.lora_modules import NamedAdapter
 from tailrace.frontend.core import FrontEnd
 from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
-from tailrace.inputs.processor import Prompt
+from tailrace.inputs.processor import InputProcessor, Prompt
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
 from tailrace.params import SamplingParams, StreamingParams
@@ -47,6 +47,7 @@ class RequestBuilder(Protocol):
     checkpoint: Checkpoint
     tokenizer: Tokenizer
     models: ServedModels
+    processor: InputProcessor
 
     async def prepare(
         self,

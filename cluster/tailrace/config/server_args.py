@@ -39,7 +39,13 @@ class ServerArgs(AsyncEngineArgs):
     drain_timeout_s: Seconds = 120
     """How long open calls may go on when their group retires, or the server stops."""
     data_dir: Name = "~/.local/share/tailrace"
-    """Where uploaded files and batch jobs are kept."""
+    """Where uploaded files, batch jobs and stored responses are kept."""
+    store_responses: bool = True
+    """Keep responses, with their prompts, for `previous_response_id` and for retrieval."""
+    response_store_days: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 30
+    """How long a stored response lasts."""
+    response_store_bytes: PositiveInt = 2**30
+    """Past this size, the oldest stored responses go."""
     allowed_origins: list[str] = Field(default=[])
     """The origins whose web pages may call the API (CORS), or `*`."""
     allow_runtime_lora_updating: bool = False

@@ -9,6 +9,8 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from tailrace.api.responses.database import Database
+from tailrace.api.responses.store import ResponseStore
 from tailrace.batch.jobs.service import BatchService
 from tailrace.config.api_key import read_api_key, warn_if_open
 from tailrace.config.retry import retry_transient
@@ -26,6 +28,8 @@ from tailrace.telemetry.load_log import log_load
 from tailrace.telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
+
+_DAY = 24 * 3600
 
 
 class Router:
@@ -56,6 +60,14 @@ class Router:
         self._batches = BatchService(
             self._front_end, self._args.data_dir, groups=self._args.most_replicas
         )
+        self._responses = None
+        if self._args.store_responses:
+            args, registry = self._args, self._front_end.metrics.registry
+            database = Database(
+                args.data_dir, args.response_store_days * _DAY, args.response_store_bytes
+            )
+            self._responses = ResponseStore(database, registry, checkpoint.served_names[0])
+            self._tasks.append(asyncio.create_task(self._responses.sweep_forever()))
         loops = self._replicas.run(), log_load(self._front_end.metrics.registry)
         self._tasks += map(asyncio.create_task, loops)
         await self._replicas.has_served.wait()
@@ -66,7 +78,12 @@ class Router:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_cluster_app(
-            self._front_end, self._batches, self._replicas.status, self._args, self._api_key
+            self._front_end,
+            self._batches,
+            self._responses,
+            self._replicas.status,
+            self._args,
+            self._api_key,
         )
 
     async def __del__(self) -> None:

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 
 from tailrace.api.access import record_responses
 from tailrace.api.app import create_app
+from tailrace.api.responses.store import ResponseStore
 from tailrace.batch.jobs.service import BatchService
 from tailrace.config.server_args import ServerArgs
 from tailrace.frontend.core import FrontEnd
@@ -15,6 +16,7 @@ from tailrace.frontend.core import FrontEnd
 def create_cluster_app(
     front_end: FrontEnd,
     batches: BatchService,
+    responses: ResponseStore | None,
     read_status: Callable[[], dict[str, Any]],
     args: ServerArgs,
     api_key: str | None,
@@ -25,6 +27,7 @@ def create_cluster_app(
         allowed_origins=args.allowed_origins,
         enable_log_requests=args.enable_log_requests,
         allow_runtime_lora_updating=args.allow_runtime_lora_updating,
+        response_store=responses,
         host_echoes_request_id=True,
     )
     app.include_router(batches.routes)

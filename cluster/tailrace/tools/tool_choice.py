@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, InstanceOf, SkipValidation, field_validator
+from pydantic import AfterValidator, Field, InstanceOf, SkipValidation
 
 from tailrace import validation
 from tailrace.errors import InvalidRequestError
@@ -20,27 +20,29 @@ _NAME = re.compile(r"[\w.:/-][\w.:/ -]{0,255}")
 _FUNCTION_SHAPE = '{"type": "function", "function": {"name": ...}}'
 
 
+def _check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError("must be letters, digits, spaces and _ . : / -")
+    return name
+
+
+def _check_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
+    if parameters.get("type", "object") != "object":
+        raise ValueError("must be the JSON Schema of an object")
+    return parameters
+
+
+FunctionName = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_check_name)]
+ObjectSchema = Annotated[InstanceOf[dict[str, Any]], AfterValidator(_check_parameters)]
+
+
 class FunctionDefinition(Model):
-    name: str = Field(min_length=1, max_length=256)
+    name: FunctionName
     description: Text = ""
     strict: bool = False
     """Hold the arguments of every call to `parameters`."""
-    parameters: InstanceOf[dict[str, Any]] = Field(default_factory=dict)
+    parameters: ObjectSchema = Field(default_factory=dict)
     """The JSON Schema of an object."""
-
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, name: str) -> str:
-        if not _NAME.fullmatch(name):
-            raise ValueError("must be letters, digits, spaces and _ . : / -")
-        return name
-
-    @field_validator("parameters")
-    @classmethod
-    def _check_parameters(cls, parameters: dict[str, Any]) -> dict[str, Any]:
-        if parameters.get("type", "object") != "object":
-            raise ValueError("must be the JSON Schema of an object")
-        return parameters
 
 
 class Tool(Model):
@@ -48,13 +50,13 @@ class Tool(Model):
     function: FunctionDefinition
 
 
-class FunctionName(Model):
+class NamedFunction(Model):
     name: str
 
 
 class NamedToolChoice(Model):
     type: SkipValidation[Literal["function"]] = "function"
-    function: FunctionName
+    function: NamedFunction
 
 
 class AllowedTools(Model):

@@ -26,7 +26,7 @@ def read_adapter(adapter: Adapter, shape: ModelShape, max_rank: int) -> dict[str
 
     def matrix(name: str) -> Tensor:
         data, dtype, size = tensors[name]
-        return torch.from_numpy(data).view(_DTYPES[dtype]).view(size)
+        return torch.frombuffer(data, dtype=_DTYPES[dtype]).view(size)
 
     return {
         name: LoraMatrices(matrix(module.a), matrix(module.b), module.scale)

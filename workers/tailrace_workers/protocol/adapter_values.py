@@ -1,40 +1,37 @@
-"""An adapter's tensors as bytes, for the front end's check and for the ranks. It needs no torch."""
+"""An adapter's tensors as bytes, for the front end's check and for the ranks."""
 
 import json
 import struct
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tailrace_workers.protocol.adapter_config import AdapterError
 
 _HEADER_LENGTH = struct.Struct("<Q")
-_LARGEST = 65504.0  # Of float16, in which kernels may hold them.
-# Without its sign, a float's bits are in the order of its size, with NaN last.
-_LARGEST_BITS = {"F32": np.uint32(0x477FE000), "F16": np.uint16(0x7BFF), "BF16": np.uint16(0x477F)}
+_LIMIT = 2**15  # Kernels may hold them in float16.
+# The size of a float, and its highest byte at the limit, which NaN also reaches.
+_FORMATS = {"F32": (4, 0x47), "F16": (2, 0x78), "BF16": (2, 0x47)}
 
 
 class StoredTensor(NamedTuple):
-    data: NDArray[np.uint8]
+    data: memoryview
     dtype: str
     shape: list[int]
 
 
-def stored_tensors(file: NDArray[np.uint8], names: list[str]) -> dict[str, StoredTensor]:
+def stored_tensors(file: bytearray, names: list[str]) -> dict[str, StoredTensor]:
     """Views of a safetensors file whose header has been checked."""
-    body = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(file.data)[0]
-    header, tensors = json.loads(file[_HEADER_LENGTH.size : body].tobytes()), {}
+    body = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(file)[0]
+    header, tensors = json.loads(file[_HEADER_LENGTH.size : body]), {}
     for name in names:
         start, stop = header[name]["data_offsets"]
-        data = file[body + start : body + stop]
+        data = memoryview(file)[body + start : body + stop]
         tensors[name] = StoredTensor(data, header[name]["dtype"], header[name]["shape"])
     return tensors
 
 
 def check_values(tensors: dict[str, StoredTensor]) -> None:
     for name, tensor in tensors.items():
-        largest = _LARGEST_BITS[tensor.dtype]
-        magnitudes = tensor.data.view(largest.dtype) << 1 >> 1
-        if magnitudes.max() > largest:
-            raise AdapterError(f"{name!r} has a NaN, or a value beyond {_LARGEST:,.0f}")
+        size, limit = _FORMATS[tensor.dtype]
+        allowed = bytes(byte for byte in range(256) if byte & 0x7F < limit)
+        if bytes(tensor.data)[size - 1 :: size].translate(None, delete=allowed):
+            raise AdapterError(f"{name!r} has a NaN, or a value beyond {_LIMIT:,}")

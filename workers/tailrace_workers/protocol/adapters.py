@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tailrace_workers.protocol import checkpoint_files
@@ -59,9 +58,9 @@ class AdapterFiles(NamedTuple):
 
     def read(self) -> tuple[str, dict[str, StoredTensor]]:
         """Its digest, and its modules' tensors by their stored names. Raises OSError."""
-        data = np.fromfile(self.weights, np.uint8)  # Like the hash, it releases the GIL.
+        data = bytearray(self.weights.read_bytes())
         scales = sorted((name, module.scale) for name, module in self.modules.items())
-        digest = hashlib.sha256(hashlib.sha256(data.data).digest() + repr(scales).encode())
+        digest = hashlib.sha256(hashlib.sha256(data).digest() + repr(scales).encode())
         names = [name for module in self.modules.values() for name in (module.a, module.b)]
         return digest.hexdigest(), stored_tensors(data, names)
 

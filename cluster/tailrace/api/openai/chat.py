@@ -1,6 +1,7 @@
 """`/v1/chat/completions`"""
 
 import time
+from typing import Any
 
 from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import logprobs, reply_size
@@ -11,6 +12,7 @@ from tailrace.frontend.served_models import ServedModel
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
 from tailrace.outputs import CompletionOutput, RequestOutput, ToolCall
+from tailrace.params import checked_copy
 from tailrace.streaming.collector import Collector
 from tailrace.tools.events import Event, as_message
 from tailrace.tools.reply_parser import ReplyParser
@@ -22,23 +24,48 @@ async def prepare(
     builder: RequestBuilder, body: ChatBody, model: ServedModel, request_id: str
 ) -> Generation:
     reply_id = f"chatcmpl-{request_id}"
-    params = body.sampling_params()
+    request = await prepare_request(builder, body, model, reply_id)
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    header = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model.name}
+    formatter = _ChatFormatter(header, body, request, builder.tokenizer)
+    return Generation([request], ChoicesReply(body, formatter))
+
+
+async def prepare_request(
+    builder: RequestBuilder,
+    body: ChatBody,
+    model: ServedModel,
+    reply_id: str,
+    *,
+    shorten_output: bool = False,
+    **changes: Any,
+) -> Request:
+    """For every dialect. `changes` are to its sampling settings."""
+    params = checked_copy(body.sampling_params(), **changes)
     streaming = body.streaming_params()
     request = await builder.prepare(
         reply_id,
         body.chat(),
         params,
         streaming,
-        shorten_output=False,
+        shorten_output=shorten_output,
         priority=body.priority,
         adapter=model.adapter,
     )
     prompt_entries = reply_size.logprobs_per_token(params.prompt_logprobs)
-    requests = await reply_size.fit([request], prompt_entries, builder.tokenizer)
-    kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    header = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model.name}
-    formatter = _ChatFormatter(header, body, request, builder.tokenizer)
-    return Generation(requests, ChoicesReply(body, formatter))
+    (fitted,) = await reply_size.fit([request], prompt_entries, builder.tokenizer)
+    return fitted
+
+
+async def parse_output(parser: ReplyParser, output: CompletionOutput, pacer: Pacer) -> list[Event]:
+    text = output.text
+    events: list[Event] = []
+    if len(text) > _SLICE_CHARACTERS:
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            events += parser.push(text[start : start + _SLICE_CHARACTERS], is_last=False)
+            await pacer.pause_if_due()
+        text = ""
+    return events + parser.push(text, output.finished())
 
 
 class _ChatFormatter:
@@ -67,7 +94,7 @@ class _ChatFormatter:
             parts += [{"choices": [_role_chunk(index)]} for index in range(len(self._parsers))]
         for completion in output.outputs:
             parser = self._parsers[completion.index]
-            delta = self._delta(await self._parse(parser, completion))
+            delta = self._delta(await parse_output(parser, completion, self._pacer))
             choice = self._choice(completion, parser, delta)
             if self._body.logprobs:
                 choice["logprobs"] = await self._logprobs(completion, collector)
@@ -110,16 +137,6 @@ class _ChatFormatter:
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
-
-    async def _parse(self, parser: ReplyParser, output: CompletionOutput) -> list[Event]:
-        text = output.text
-        events: list[Event] = []
-        if len(text) > _SLICE_CHARACTERS:
-            for start in range(0, len(text), _SLICE_CHARACTERS):
-                events += parser.push(text[start : start + _SLICE_CHARACTERS], is_last=False)
-                await self._pacer.pause_if_due()
-            text = ""
-        return events + parser.push(text, output.finished())
 
     def _delta(self, events: list[Event]) -> Json:
         message = as_message(events)

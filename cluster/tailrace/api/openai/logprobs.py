@@ -4,6 +4,7 @@ A reply may hold a million. As objects they would be slow to encode, to collect 
 each position becomes JSON at once.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -35,7 +36,7 @@ class _JsonArray:
 
 
 async def for_chat(
-    tokenizer: Tokenizer, log: LogprobsLog, positions: range, count: int, pacer: Pacer
+    tokenizer: Tokenizer, log: LogprobsLog, positions: Iterable[int], count: int, pacer: Pacer
 ) -> dict[str, Any]:
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         return {

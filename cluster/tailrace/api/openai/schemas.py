@@ -17,7 +17,7 @@ from tailrace.inputs.messages import MessageList
 from tailrace.inputs.processor import CacheSalt, Priority
 from tailrace.params import MAX_LOGPROBS, RequestOutputKind, SamplingParams, StreamingParams
 from tailrace.tools.tool_choice import ToolChoiceOption, ToolList
-from tailrace.validation import Model, TokenId, documented_as, expecting
+from tailrace.validation import Model, TokenId, collection, documented_as, expecting
 
 MAX_CHOICES_PER_REQUEST = 1024
 
@@ -25,8 +25,8 @@ _SCALAR_TYPES = (bool, int, int | None, float, float | None)
 _AtLeastOne = Annotated[int | None, Field(ge=1)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
-_NeutralValues = dict[str, tuple[object, ...]]
-_NEUTRAL_VALUES: _NeutralValues = {
+NeutralValues = dict[str, tuple[object, ...]]
+_NEUTRAL_VALUES: NeutralValues = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
@@ -59,6 +59,13 @@ _NEUTRAL_VALUES: _NeutralValues = {
 """Known fields that would change a reply but are not supported, with their values that do not."""
 
 
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    collection(16),
+    expecting("at most 16 keys of up to 64 characters, with strings of up to 512"),
+]
+
+
 class Body(Model):
     model: str | None = None
     """A served name. By default the first."""
@@ -72,7 +79,7 @@ class Body(Model):
         }
 
     @classmethod
-    def neutral_values(cls, fields: dict[str, Any]) -> _NeutralValues:
+    def neutral_values(cls, fields: dict[str, Any]) -> NeutralValues:
         return _NEUTRAL_VALUES | {"best_of": (1, fields.get("n"))}
 
 
@@ -204,8 +211,8 @@ class CompletionBody(GenerationBody):
     """Begin with the prompt and its logprobs."""
 
     @classmethod
-    def neutral_values(cls, fields: dict[str, Any]) -> _NeutralValues:
-        for_chat: _NeutralValues = {"tools": ([],), "tool_choice": ("none", "auto")}
+    def neutral_values(cls, fields: dict[str, Any]) -> NeutralValues:
+        for_chat: NeutralValues = {"tools": ([],), "tool_choice": ("none", "auto")}
         return super().neutral_values(fields) | for_chat
 
 
@@ -265,7 +272,7 @@ class ChatBody(_Conversation, GenerationBody):
     top_logprobs: Annotated[int, documented_as(_TopLogprobs)] = 0
 
     @classmethod
-    def neutral_values(cls, fields: dict[str, Any]) -> _NeutralValues:
+    def neutral_values(cls, fields: dict[str, Any]) -> NeutralValues:
         return super().neutral_values(fields) | {"echo": (False,)}
 
     def chat(self) -> Chat:

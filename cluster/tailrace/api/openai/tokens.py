@@ -1,7 +1,7 @@
 """`/tokenize` and `/detokenize`"""
 
 from tailrace import validation
-from tailrace.api.generation import Json
+from tailrace.api.generation import Json, RequestBuilder
 from tailrace.api.openai.schemas import DetokenizeBody, TokenizeBody
 from tailrace.errors import InvalidRequestError
 from tailrace.frontend.core import FrontEnd
@@ -11,9 +11,19 @@ from tailrace.inputs.processor import Prompt, max_characters
 MAX_TOKENS = 2**18
 
 
-def _limit(front_end: FrontEnd) -> int:
+def _limit(builder: RequestBuilder) -> int:
     """Past the model's length, since callers count tokens to learn by how much to cut a text."""
-    return max(MAX_TOKENS, 2 * front_end.max_model_len)
+    return max(MAX_TOKENS, 2 * builder.checkpoint.engine.max_model_len)
+
+
+def encode_whole(builder: RequestBuilder, prompt: Prompt | Chat, field: str) -> list[int]:
+    """Blocks."""
+    limit = _limit(builder)
+    encoded = builder.processor.encode(prompt, field, limit)
+    if encoded is None or len(encoded.token_ids) > limit:
+        message = f"{field} has over {limit} tokens, or over {max_characters(limit)} characters"
+        raise InvalidRequestError(message, field)
+    return encoded.token_ids
 
 
 async def tokenize(front_end: FrontEnd, body: TokenizeBody) -> Json:
@@ -26,13 +36,9 @@ async def tokenize(front_end: FrontEnd, body: TokenizeBody) -> Json:
     else:
         field = "prompt"
         prompt = {"prompt": body.prompt, "add_special_tokens": body.add_special_tokens is not False}
-    limit = _limit(front_end)
 
     def encode_and_count() -> Json:
-        encoded = front_end.processor.encode(prompt, field, limit)
-        if encoded is None or len(ids := encoded.token_ids) > limit:
-            message = f"{field} has over {limit} tokens, or over {max_characters(limit)} characters"
-            raise InvalidRequestError(message, field)
+        ids = encode_whole(front_end, prompt, field)
         names = front_end.tokenizer.token_names(ids) if body.return_token_strs else None
         return {"count": len(ids), "tokens": ids, "token_strs": names}
 

@@ -59,9 +59,14 @@ class _PromptDetails(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
+    """A response has the last three in place of the others."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0
     prompt_tokens_details: _PromptDetails | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    input_tokens_details: _PromptDetails | None = None
 
 
 class _Body(msgspec.Struct):
@@ -172,7 +177,7 @@ class Progress:
             return
         self.completed += 1
         if usage := row.response and row.response.body.usage:
-            self.input_tokens += usage.prompt_tokens
-            self.output_tokens += usage.completion_tokens
-            if usage.prompt_tokens_details:
-                self.cached_tokens += usage.prompt_tokens_details.cached_tokens
+            self.input_tokens += usage.prompt_tokens or usage.input_tokens
+            self.output_tokens += usage.completion_tokens or usage.output_tokens
+            if details := usage.prompt_tokens_details or usage.input_tokens_details:
+                self.cached_tokens += details.cached_tokens

@@ -16,10 +16,11 @@ from tailrace import validation
 from tailrace.api import bodies
 from tailrace.api.bodies import json_response
 from tailrace.api.endpoints import CHAT_URL, URLS
+from tailrace.api.openai.schemas import Metadata
 from tailrace.batch.jobs import uploads
 from tailrace.batch.jobs.objects import FILE_PREFIX, JOB_PREFIX, File, Job, new_id, now
 from tailrace.batch.jobs.owner import StoreOwner
-from tailrace.validation import Model, Text, collection, expecting
+from tailrace.validation import Model, Text, expecting
 
 _WINDOW_SECONDS = 24 * 3600
 
@@ -33,11 +34,6 @@ _ExpiresAfter = Annotated[
     ExpiresAfter,
     expecting("an object with the anchor created_at, and seconds", except_in=("seconds",)),
 ]
-_Metadata = Annotated[
-    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
-    collection(16),
-    expecting("at most 16 keys of up to 64 characters, with strings of up to 512"),
-]
 
 
 class UploadForm(Model):
@@ -49,7 +45,7 @@ class BatchBody(Model):
     input_file_id: Text
     endpoint: str = Field(json_schema_extra={"enum": list(URLS)})
     completion_window: Literal["24h"]
-    metadata: _Metadata | None = None
+    metadata: Metadata | None = None
     output_expires_after: _ExpiresAfter | None = None
 
     @field_validator("endpoint")
