@@ -61,7 +61,7 @@ class ScriptedEngine:
 
 def start_scripted(args: AsyncEngineArgs) -> FrontEnd:
     resolved = checkpoint.resolve(args)
-    tokenizer = Tokenizer.load(resolved.engine.model, resolved.engine.revision)
+    tokenizer = Tokenizer.of(resolved)
     return FrontEnd(resolved, tokenizer, ScriptedEngine())
 
 

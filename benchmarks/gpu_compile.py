@@ -31,12 +31,14 @@ from gpu_check.kernel_uses import kernel_uses
 from gpu_check.shapes import FORMATS, NAMES, named_shape
 from tailrace_kernels.gpu.backend import TritonBackend
 from tailrace_kernels.gpu.card import Card
-from tailrace_kernels.verification.model import check_all
+from tailrace_kernels.verification.encoder import EncoderUse
+from tailrace_kernels.verification.model import KernelUses, check_all
 from tailrace_kernels.verification.verifier import Verifier
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 DTYPES = ("bfloat16", "float16", "float32")
 _H100_SMS = 132
+_ENCODER = "bert-large"
 
 
 class Start(NamedTuple):
@@ -57,9 +59,11 @@ def launches(start: Start, capability: int) -> list[Launch]:
     def note(function: triton.JITFunction, *, grid: object, warmup: bool, **arguments: Any) -> None:
         found.append(Launch(start, function, arguments))
 
-    shape, dtype = named_shape(start.model), getattr(torch, start.dtype)
-    is_narrow = shape.quantization is not None
-    uses = kernel_uses(shape, with_lora=is_narrow)
+    dtype, is_narrow = getattr(torch, start.dtype), ":" in start.model
+    if start.model == _ENCODER:
+        uses = KernelUses(1024, 1, samples=False, encoder=EncoderUse(16, 64, 4096))
+    else:
+        uses = kernel_uses(named_shape(start.model), with_lora=is_narrow)
     card = Card(_H100_SMS, capability, SHARED_KIB[capability] * 1024)  # Default tilings follow it.
     with mock.patch.object(Card, "of", lambda _: card):
         ours = TritonBackend(torch.device("cpu"), dtype, start.batch_invariant, is_narrow)
@@ -111,7 +115,8 @@ def main() -> None:
     add = parser.add_argument
     add("--capabilities", nargs="+", type=int, choices=SHARED_KIB, default=list(SHARED_KIB))
     narrow = [f"{model}:{each}" for model in ("8B", "30B-A3B") for each in FORMATS]
-    add("--models", nargs="+", choices=[*NAMES, *narrow], default=[*NAMES, *narrow])
+    models = [*NAMES, *narrow, _ENCODER]
+    add("--models", nargs="+", choices=models, default=models)
     add("--kernels", nargs="+", help="Only these, as the lines name them.")
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     add("--brief", action="store_true", help="Except for sm_90, one variant of each kernel.")

@@ -58,8 +58,8 @@ def api_base(text: str) -> str:
 
 
 def api_key() -> str:
-    """TAILRACE_API_KEY, or "". It is stripped, as the server strips its own."""
-    key = os.environ.get("TAILRACE_API_KEY", "").strip()
+    """The first in TAILRACE_API_KEY, or "". It is stripped, as the server strips its own."""
+    key = os.environ.get("TAILRACE_API_KEY", "").strip().partition("\n")[0].strip()
     if _ILLEGAL_IN_HEADER.search(key):
         raise HttpClientError("TAILRACE_API_KEY must be printable text")
     return key

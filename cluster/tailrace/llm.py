@@ -18,12 +18,19 @@ from tailrace.errors import InvalidRequestError
 from tailrace.frontend import embedded
 from tailrace.frontend.loop_thread import LoopThread
 from tailrace.frontend.python_outputs import PythonOutputs
+from tailrace.frontend.python_pooling import PythonPooling
 from tailrace.frontend.python_requests import PreparedRequest, PythonRequests, prompt_or_chat
 from tailrace.inputs.chat import Chat
 from tailrace.inputs.processor import Messages, Prompt
 from tailrace.lora_request import LoRARequest
-from tailrace.outputs import RequestOutput
-from tailrace.params import RequestOutputKind, SamplingParams, StreamingParams, checked_copy
+from tailrace.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from tailrace.params import (
+    PoolingParams,
+    RequestOutputKind,
+    SamplingParams,
+    StreamingParams,
+    checked_copy,
+)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -57,6 +64,7 @@ class LLM:
         self._front_end = embedded.start(AsyncEngineArgs(model, **engine_args))
         self._requests = PythonRequests(self._front_end)
         self._request_ids = map(str, itertools.count())
+        self._pooling = PythonPooling(self._front_end, self._requests.adapters, self._request_ids)
         self._thread = LoopThread(self._front_end)
         weakref.finalize(self, self._thread.stop)
 
@@ -134,6 +142,42 @@ class LLM:
             del self
             raise
 
+    @_kept_out_of_tracebacks
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRARequest | str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """An embedding for each prompt, in order."""
+        pooling, wait = self._pooling, self._thread.wait
+        settings = wait(
+            pooling.settings("prompts", pooling_params, truncate_prompt_tokens, lora_request)
+        )
+        return wait(pooling.embed(prompts, settings, partial(_make_bar, use_tqdm)))
+
+    @_kept_out_of_tracebacks
+    def score(
+        self,
+        data_1: str | Iterable[str],
+        data_2: str | Iterable[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRARequest | str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """A score for each document in `data_2`, against one query or its own."""
+        pooling, wait = self._pooling, self._thread.wait
+        settings = wait(
+            pooling.settings("data_2", pooling_params, truncate_prompt_tokens, lora_request)
+        )
+        return wait(pooling.score(data_1, data_2, settings, partial(_make_bar, use_tqdm)))
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer of the model."""
         return self._front_end.tokenizer.for_caller
@@ -203,9 +247,13 @@ class LLM:
 
         # One bad prompt should be found before any work is spent on the others.
         prepared = self._thread.wait(_prepare_all(prepare, count))
-        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        with make_bar(total=count, desc="Processed prompts") as bar:
+        with _make_bar(use_tqdm, count) as bar:
             return self._thread.wait(_finish_all(requests, prepared, bar))
+
+
+def _make_bar(use_tqdm: UseTqdm, total: int) -> Any:
+    make = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
+    return make(total=total, desc="Processed prompts")
 
 
 def _one_each(name: str, kind: str, given: object, count: int) -> Sequence[Any]:

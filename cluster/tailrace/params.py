@@ -5,7 +5,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, PlainValidator
 
@@ -19,6 +19,10 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024
 MAX_LISTED_CHOICES = 16384
+MAX_ALLOWED_TOKENS = 2**16
+MAX_BAD_WORDS = 1024
+
+_KINDS = "json, json_object, regex, choice and grammar"
 
 
 class RequestOutputKind(enum.Enum):
@@ -32,7 +36,7 @@ class RequestOutputKind(enum.Enum):
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """What the output must be. Give one of `json`, `json_object`, `regex` and `choice`."""
+    """What the output must be. Give one of `json`, `json_object`, `regex`, `choice`, `grammar`."""
 
     json: Annotated[
         str | InstanceOf[dict[str, Any]] | None, expecting("a JSON Schema, as an object or as text")
@@ -42,6 +46,7 @@ class StructuredOutputsParams:
     choice: (
         Annotated[list[Text], collection(MAX_LISTED_CHOICES, min_length=1, fail_fast=True)] | None
     ) = None
+    grammar: Text | None = None
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: Text | None = None
@@ -51,9 +56,9 @@ class StructuredOutputsParams:
             _validate_fields(self, StructuredOutputsParams)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"structured_outputs.{error}", "structured_outputs") from None
-        kinds = (self.json, self.json_object or None, self.regex, self.choice)
+        kinds = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
         if len([kind for kind in kinds if kind is not None]) != 1:
-            message = "structured_outputs needs exactly one of json, json_object, regex and choice"
+            message = f"structured_outputs needs exactly one of {_KINDS}"
             raise InvalidRequestError(message, "structured_outputs")
 
 
@@ -65,10 +70,9 @@ def as_structured_outputs(value: object) -> StructuredOutputsParams | None:
         return dataclasses.replace(value)
     if not isinstance(value, Mapping):
         raise ValueError("must be a StructuredOutputsParams or a mapping")
-    for kind in ("grammar", "structural_tag"):
-        if value.get(kind) is not None:
-            message = f"structured_outputs.{kind} is not supported"
-            raise InvalidRequestError(message, "structured_outputs")
+    if value.get("structural_tag") is not None:
+        message = "structured_outputs.structural_tag is not supported"
+        raise InvalidRequestError(message, "structured_outputs")
     names = [field.name for field in dataclasses.fields(StructuredOutputsParams)]
     given = {name: value[name] for name in names if value.get(name) is not None}
     return StructuredOutputsParams(**given)
@@ -103,6 +107,19 @@ def _as_stop_list(value: object) -> list[str] | None:
         return None
     stops = validation.validate("stop", [value] if isinstance(value, str) else value, _StopList)
     return [stop for stop in stops if stop]
+
+
+def _not_zero(count: int | None) -> int | None:
+    if count == 0:
+        raise ValueError("must be at least 1, or -1")
+    return count
+
+
+Truncation = Annotated[
+    int | None,
+    integer(ge=-1, description="Cut the prompt to this many tokens. -1 is as many as fit."),
+    AfterValidator(_not_zero),
+]
 
 
 @dataclass(kw_only=True)
@@ -145,6 +162,14 @@ class SamplingParams:
     logit_bias: Annotated[
         _LogitBias | None, Field(description="Added to the logits of these token ids.")
     ] = None
+    allowed_token_ids: Annotated[
+        list[TokenId] | None,
+        collection(MAX_ALLOWED_TOKENS, min_length=1, description="Only these can be sampled."),
+    ] = None
+    bad_words: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=256)]] | None,
+        collection(MAX_BAD_WORDS, description="Words whose usual tokens the output cannot have."),
+    ] = None
     stop: Annotated[
         str | list[str] | None,
         PlainValidator(_as_stop_list, json_schema_input_type=_StopString | _StopList | None),
@@ -166,13 +191,17 @@ class SamplingParams:
     prompt_logprobs: Annotated[
         int | None, integer(ge=0, le=MAX_LOGPROBS, description="Top logprobs at each prompt token.")
     ] = None
+    truncate_prompt_tokens: Truncation = None
+    truncation_side: Annotated[
+        Literal["left", "right"], Field(description="The end of the prompt that is cut off.")
+    ] = "left"
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     structured_outputs: Annotated[
         StructuredOutputsParams | dict[str, Any] | None,
         PlainValidator(
             as_structured_outputs, json_schema_input_type=StructuredOutputsParams | None
         ),
-        Field(description="A JSON Schema, regex or choice that the output must match."),
+        Field(description="A JSON Schema, regex, choice or grammar that the output must match."),
     ] = None
 
     def __post_init__(self) -> None:
@@ -196,6 +225,22 @@ class StreamingParams:
 
     def __post_init__(self) -> None:
         _validate_fields(self, StreamingParams)
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    """How to embed or score. docs/use/embeddings.md says more."""
+
+    dimensions: Annotated[
+        int | None, integer(ge=1, description="Keep so many leading numbers of an embedding.")
+    ] = None
+    use_activation: Annotated[
+        bool | None, Field(description="Normalise an embedding, or take a score's sigmoid.")
+    ] = None
+    truncate_prompt_tokens: Truncation = None
+
+    def __post_init__(self) -> None:
+        _validate_fields(self, PoolingParams)
 
 
 def checked_copy(params: object, **changes: Any) -> SamplingParams:

@@ -41,6 +41,21 @@ class LogprobsTensors(NamedTuple):
     top_logprobs: Tensor
 
 
+class LayerNormWeights(NamedTuple):
+    """Both tensors are float32 [width]."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
+class WholeSequences(NamedTuple):
+    """`starts` is int32 [sequences + 1]: each one's first token, and then the number of tokens."""
+
+    starts: Tensor
+    longest: int
+
+
 SelectRows = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 """Drops the same rows from some activations. All that follows has only the remaining rows."""
 
@@ -105,6 +120,18 @@ class Backend(Protocol):
 
     def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `residual` in place, and return the sum's `rms_norm`."""
+
+    def add_layer_norm(self, rows: Tensor, update: Tensor, norm: LayerNormWeights) -> Tensor:
+        """The layer norm of their sum. All three are [tokens, width]."""
+
+    def gelu(self, rows: Tensor) -> None:
+        """In place, in its exact form."""
+
+    def attend_whole(self, qkv: Tensor, sequences: WholeSequences, heads: int) -> Tensor:
+        """Each token sees all of its sequence. A row of `qkv` is queries, keys and values.
+
+        [tokens, 3 * width] -> [tokens, width]
+        """
 
     def sample(self, logits: Tensor, params: SamplingTensors) -> Tensor:
         """[rows, vocabulary] -> int64 [rows]"""

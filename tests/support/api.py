@@ -11,6 +11,8 @@ from support.hosting import hosted
 from support.scripted import scripted_front_end
 from support.servers import metric_values
 from tailrace.api.app import create_app
+from tailrace.api.responses.database import Database
+from tailrace.api.responses.store import ResponseStore
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -39,8 +41,25 @@ class Api(contextlib.AbstractContextManager):
             assert reply.headers["content-type"].startswith("text/event-stream"), reply.read()
             return events(reply.iter_lines())
 
+    def named_events(self, path, **body):
+        with self.http.stream("POST", path, json=body | {"stream": True}) as reply:
+            assert reply.headers["content-type"].startswith("text/event-stream"), reply.read()
+            return named_events(reply.iter_lines())
+
     def metric(self, name, **labels):
         return sum(metric_values(self.http, name, labels))
+
+
+def named_events(lines):
+    """Each event's name is its `type`."""
+    fields = [line.split(": ", 1) for line in lines if line and line[0] != ":"]
+    parsed = [json.loads(data) for _, data in fields[1::2]]
+    assert fields[::2] == [["event", event["type"]] for event in parsed]
+    return parsed
+
+
+def last_prompt(api):
+    return api.front_end.tokenizer.decode(api.engines.add_requests[-1].prompt_token_ids)
 
 
 def reciting_front_end(parts, get_script):
@@ -70,9 +89,12 @@ def reciting_front_end(parts, get_script):
 
 
 @contextlib.contextmanager
-def reciting(parts, **settings):
+def reciting(parts, data_dir=None, **settings):
     """An `Api` whose engine answers with `api.script`."""
     front_end, engines = reciting_front_end(parts, lambda: api.script)
+    if data_dir:
+        database = Database(data_dir, max_age=3600, max_bytes=2**24)
+        settings["response_store"] = ResponseStore(database, front_end.metrics.registry)
     app = create_app(front_end, **settings)
     with hosted(app) as url, Api(url) as api:
         api.script, api.app, api.front_end, api.engines = "cat", app, front_end, engines

@@ -27,6 +27,7 @@ SLOW_FILES = [
     "workers/models/test_families.py",
     "workers/models/test_hub.py",
     "cluster/test_async_llm.py",
+    "cluster/test_pooling.py",
     "cluster/api/openai/test_generation.py",
     "cluster/api/openai/test_structured.py",
     "cluster/api/test_fuzzing.py",

@@ -38,9 +38,9 @@ class ScriptedEngines:
         self.listener.on_outputs(StepOutputs([output], SchedulerStats(), 0))
 
 
-def load_parts(model):
-    resolved = checkpoint.resolve(AsyncEngineArgs(model))
-    return resolved, Tokenizer.load(resolved.engine.model, resolved.engine.revision)
+def load_parts(model, **arguments):
+    resolved = checkpoint.resolve(AsyncEngineArgs(model, **arguments))
+    return resolved, Tokenizer.of(resolved)
 
 
 def scripted_front_end(parts):

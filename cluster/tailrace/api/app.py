@@ -24,6 +24,8 @@ from tailrace.api.openai.schemas import (
     TokenizeBody,
     validate_body,
 )
+from tailrace.api.pooling import calls
+from tailrace.api.pooling.schemas import EmbeddingsBody, RerankBody, ScoreBody
 from tailrace.api.replies import GenerationResponse
 from tailrace.api.responses import creation
 from tailrace.api.responses.routes import add_stored_response_routes
@@ -145,6 +147,24 @@ def create_app(
         return json_response(
             await prepare(request, lambda: messages.count_tokens(front_end, fields))
         )
+
+    @app.post(endpoints.EMBEDDINGS_URL, openapi_extra=openapi_body(EmbeddingsBody, input="Hi"))
+    async def create_embeddings(request: Request) -> Response:
+        """OpenAI's list of `Embedding`s."""
+        return await generate(request, calls.embeddings)
+
+    async def score(request: Request) -> Response:
+        """A `score` for each pair of a query and a document."""
+        return await generate(request, calls.score)
+
+    async def rerank(request: Request) -> Response:
+        """The documents' `index` and `relevance_score`, the best first."""
+        return await generate(request, calls.rerank)
+
+    for url in endpoints.SCORE_URLS:
+        app.post(url, openapi_extra=openapi_body(ScoreBody, text_1="Hi", text_2=["Ho"]))(score)
+    for url in endpoints.RERANK_URLS:
+        app.post(url, openapi_extra=openapi_body(RerankBody, query="Hi", documents=["Ho"]))(rerank)
 
     @app.post("/tokenize", openapi_extra=openapi_body(TokenizeBody, prompt="Once"))
     async def tokenize(request: Request) -> Response:

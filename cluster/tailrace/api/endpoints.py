@@ -1,16 +1,20 @@
-"""Turns the body of a chat or a completion into engine requests, for routes and batches alike."""
+"""Turns a request's body into engine requests, for routes and batches alike."""
 
 from tailrace import validation
 from tailrace.api import errors
 from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import chat, completions
 from tailrace.api.openai.schemas import ChatBody, CompletionBody, validate_body
+from tailrace.api.pooling import calls
+from tailrace.api.pooling.schemas import EmbeddingsBody, RerankBody, ScoreBody
 from tailrace.api.responses import creation
+from tailrace.api.responses.schemas import ResponsesBody
 from tailrace.config.checkpoint import Checkpoint
 from tailrace.config.lora_modules import NamedAdapter
 from tailrace.errors import InvalidRequestError
 from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
+from tailrace.inputs.pooling import PoolingProcessor
 from tailrace.inputs.processor import InputProcessor, Prompt
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
@@ -19,7 +23,10 @@ from tailrace.params import SamplingParams, StreamingParams
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
 RESPONSES_URL = "/v1/responses"
-URLS = (CHAT_URL, COMPLETIONS_URL, RESPONSES_URL)
+EMBEDDINGS_URL = "/v1/embeddings"
+SCORE_URLS = ("/v1/score", "/score")
+RERANK_URLS = ("/v1/rerank", "/v2/rerank", "/rerank")
+URLS = (CHAT_URL, COMPLETIONS_URL, RESPONSES_URL, EMBEDDINGS_URL, *SCORE_URLS, *RERANK_URLS)
 """Those that a batch may name."""
 
 
@@ -28,6 +35,12 @@ async def prepare(builder: RequestBuilder, url: str, fields: object, request_id:
         raise validation.invalid_value("url", " or ".join(URLS), url)
     if url == RESPONSES_URL:
         return await creation.prepare(builder, fields, store=None)
+    if url == EMBEDDINGS_URL:
+        return await calls.embeddings(builder, fields, request_id)
+    if url in SCORE_URLS:
+        return await calls.score(builder, fields, request_id)
+    if url in RERANK_URLS:
+        return await calls.rerank(builder, fields, request_id)
     body = (
         validate_body(fields, ChatBody)
         if url == CHAT_URL
@@ -39,11 +52,23 @@ async def prepare(builder: RequestBuilder, url: str, fields: object, request_id:
             return await chat.prepare(builder, body, model, request_id)
         return await completions.prepare(builder, body, model, request_id)
     except InvalidRequestError as error:
-        if error.param != "structured_outputs" or "structured_outputs" in body.model_fields_set:
+        if error.param != "structured_outputs":
             raise
-        # The setting came from `response_format`, which is the name that the caller knows.
-        message = str(error).replace("structured_outputs", "response_format", 1)
-        raise InvalidRequestError(message, "response_format") from None
+        message = str(error).replace("structured_outputs", body.format_field, 1)
+        raise InvalidRequestError(message, body.format_field) from None
+
+
+def check_without_model(url: str, fields: object) -> None:
+    if url == RESPONSES_URL:
+        validate_body(fields, ResponsesBody)
+    elif url == EMBEDDINGS_URL:
+        validate_body(fields, EmbeddingsBody)
+    elif url in (*SCORE_URLS, *RERANK_URLS):
+        validate_body(
+            ScoreBody.with_own_names(fields), ScoreBody if url in SCORE_URLS else RerankBody
+        )
+    else:
+        validate_body(fields, ChatBody if url == CHAT_URL else CompletionBody).sampling_params()
 
 
 class DryRun:
@@ -54,6 +79,7 @@ class DryRun:
         self.tokenizer = tokenizer
         self.models = ServedModels(checkpoint)
         self.processor = InputProcessor(checkpoint, tokenizer)
+        self.pooling = PoolingProcessor(checkpoint, tokenizer, self.processor.threads)
 
     async def check(self, url: str, fields: object) -> tuple[int, Json]:
         """The status and the error, or 200 with the tokens that the request may take."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple, Protocol
 
 from tailrace.api.pacing import Pacer
@@ -13,6 +13,7 @@ from tailrace.config.lora_modules import NamedAdapter
 from tailrace.frontend.core import FrontEnd
 from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
+from tailrace.inputs.pooling import PoolingProcessor
 from tailrace.inputs.processor import InputProcessor, Prompt
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
@@ -41,6 +42,12 @@ class Reply(Protocol):
         """What ends a stream, after `stream` has returned or raised `error`."""
 
 
+class WholeReply(NamedTuple):
+    """For a call that cannot be streamed."""
+
+    whole: Callable[[list[Collector]], Awaitable[Json]]
+
+
 class RequestBuilder(Protocol):
     """Builds engine requests: the part of a front end that needs no engine."""
 
@@ -48,6 +55,7 @@ class RequestBuilder(Protocol):
     tokenizer: Tokenizer
     models: ServedModels
     processor: InputProcessor
+    pooling: PoolingProcessor
 
     async def prepare(
         self,
@@ -66,7 +74,7 @@ class Generation(NamedTuple):
     """A validated body, with an engine request for each of its prompts."""
 
     requests: list[Request]
-    reply: Reply
+    reply: Reply | WholeReply
 
 
 @contextlib.asynccontextmanager

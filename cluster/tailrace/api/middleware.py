@@ -47,9 +47,11 @@ class KeyGuard:
     """Closes every path that is not listed as public, whether or not it has a route."""
 
     def __init__(self, app: ASGIApp, api_key: str) -> None:
+        """`api_key` may have several, one on each line."""
         self._app = app
         # Digests have one length, so the comparison's time does not tell the key's.
-        self._digest = hashlib.sha256(api_key.strip().encode(errors="surrogateescape")).digest()
+        keys = filter(None, map(bytes.strip, api_key.encode(errors="surrogateescape").splitlines()))
+        self._digests = [hashlib.sha256(key).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or self._is_authorized(scope):
@@ -67,7 +69,8 @@ class KeyGuard:
         return is_bearer_right or self._is_right(header(scope, b"x-api-key"))
 
     def _is_right(self, key: bytes) -> bool:
-        return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+        digest = hashlib.sha256(key.strip()).digest()
+        return any(hmac.compare_digest(digest, each) for each in self._digests)
 
 
 def is_public(scope: Scope) -> bool:

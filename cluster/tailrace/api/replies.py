@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tailrace.api import errors
-from tailrace.api.generation import Generation, Json, started
+from tailrace.api.generation import Generation, Json, Reply, WholeReply, started
 from tailrace.api.pacing import Pacer
 from tailrace.api.streaming import EventStream, cancel_on_disconnect, send_json
 from tailrace.errors import EngineDeadError
@@ -35,8 +35,9 @@ class GenerationResponse(Response):
         self._front_end.check_admission()
         with contextlib.suppress(ClientDisconnect):
             async with started(self._front_end, self._generation) as collectors:
-                if self._generation.reply.is_streamed:
-                    await self._send_stream(collectors, receive, send)
+                reply = self._generation.reply
+                if not isinstance(reply, WholeReply) and reply.is_streamed:
+                    await self._send_stream(reply, collectors, receive, send)
                 else:
                     sending = self._send_whole(collectors, scope, receive, send)
                     await cancel_on_disconnect(sending, receive)
@@ -52,9 +53,10 @@ class GenerationResponse(Response):
         else:
             await send_json(content, send)
 
-    async def _send_stream(self, collectors: list[Collector], receive: Receive, send: Send) -> None:
+    async def _send_stream(
+        self, reply: Reply, collectors: list[Collector], receive: Receive, send: Send
+    ) -> None:
         """However it ends, a client that still listens gets the last events of its API."""
-        reply = self._generation.reply
         async with EventStream(send, reply.keep_alive) as stream:
             failure: BaseException | None = None
             try:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from tailrace.cli.commands import bench, chat, run_batch, serve, status
 from tailrace.cli.flags import with_dashes
+from tailrace.cli.serve_words import plain_words
 
 _COMMANDS = {"bench": bench, "chat": chat, "run-batch": run_batch, "serve": serve, "status": status}
 _SECRET_FLAG = re.compile(r"--([\w-]*-)?(keys?|token|password|secret)(=|$)")
@@ -33,6 +34,11 @@ def main() -> None:
     words = [with_dashes(word) for word in sys.argv[1:]]
     if words and _SECRET_FLAG.match(words[0]):  # Its value would be quoted as a wrong command.
         parser.error("the command must come before its flags")
+    if words[:1] == ["serve"]:
+        try:
+            words[1:] = plain_words(words[1:])
+        except ValueError as error:
+            parser.error(str(error))
     options, unknown = parser.parse_known_args(words)
     if unknown:
         # Values are left out where one may be a secret.

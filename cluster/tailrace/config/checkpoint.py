@@ -1,33 +1,31 @@
 """Reads a checkpoint's configuration, and refuses what the engine would misread."""
 
+import logging
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
-from tailrace.config import families
+from tailrace.config.chat_settings import NO_CHAT_SETTINGS, ChatSettings
 from tailrace.config.engine_args import AsyncEngineArgs
+from tailrace.config.generation import eos_token_ids, read_generation_config, sampling_defaults
 from tailrace.config.lora_modules import LoRAModule, NamedAdapter
 from tailrace.config.model_files import locate, read_json
+from tailrace.config.pooling import PoolingFiles, check_pooling_arguments
 from tailrace.config.quantization.argument import methods_named, narrowing
 from tailrace.config.quantization.methods import settings_in
 from tailrace.config.speculation import resolve_speculation
-from tailrace.errors import InvalidRequestError, StartupError
+from tailrace.errors import StartupError
 from tailrace.params import SamplingParams
 from tailrace_workers.protocol.adapters import (
     AdapterError,
     TransientAdapterError,
     describe_adapter,
 )
-from tailrace_workers.protocol.checkpoint_files import fetch_optional
+from tailrace_workers.protocol.checkpoint_files import fetch_optional, find_local
 from tailrace_workers.protocol.config import EngineConfig, TransientStartupError
 
-SAMPLING_DEFAULTS = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": 0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-}
-"""The settings that a generation_config.json may give, with their values where it does not."""
+logger = logging.getLogger(__name__)
+
 _QUANTIZATION_FILES = {
     "modelopt": "hf_quant_config.json",
     "awq": "quant_config.json",
@@ -46,6 +44,8 @@ class Checkpoint:
     engine: EngineConfig
     defaults: SamplingParams
     adapters: tuple[NamedAdapter, ...] = ()
+    chat: ChatSettings = NO_CHAT_SETTINGS
+    seed: int | None = None
 
 
 def resolve(args: AsyncEngineArgs) -> Checkpoint:
@@ -54,30 +54,46 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
     `retry_transient` outlasts the causes that may pass.
     """
     model, revision, config_path = locate(args.model, args.revision)
-    raw = _with_quantization_file(read_json(config_path), model, revision, args.quantization)
-    architecture = families.read(args.model, raw, args.max_model_len)
+    raw = _overridden(read_json(config_path), args.hf_overrides or {})
+    raw = _with_quantization_file(raw, model, revision, args.quantization)
+    if find_local(model, revision, "adapter_config.json"):
+        logger.warning("The adapter beside %s is not applied. Name it in lora_modules.", args.model)
+    architecture, usual_length = PoolingFiles(args, model, revision, raw).read_architecture()
     max_length = architecture.max_length
-    generation_path = fetch_optional(model, revision, "generation_config.json")
-    generation = read_json(generation_path) if generation_path else {}
+    is_pooling = architecture.shape.pooling is not None
+    generation = {} if is_pooling else read_generation_config(args, model, revision)
+    stated_eos = generation.get("eos_token_id")
+    tokenizer = model, revision
+    if args.tokenizer or args.tokenizer_revision:
+        source = args.tokenizer or args.model
+        tokenizer = locate(source, args.tokenizer_revision, "tokenizer_config.json")[:2]
     if args.max_model_len and args.max_model_len > max_length:
         raise StartupError(
             f"max_model_len is {args.max_model_len}, but {args.model} was made for at most "
             f"{max_length} tokens"
         )
     settings: dict[str, Any] = args.model_dump(include={f.name for f in fields(EngineConfig)}) | {
-        "eos_token_ids": _eos_token_ids(
-            args.model, generation.get("eos_token_id"), architecture.eos_token_id
+        "eos_token_ids": eos_token_ids(
+            args.model,
+            architecture.eos_token_id if stated_eos is None else stated_eos,
+            tokenizer,
+            architecture.shape.vocab_size,
         ),
+        "tokenizer_source": tokenizer,
+        "download_dir": args.download_dir and str(Path(args.download_dir).expanduser().absolute()),
         "shape": architecture.shape,
         "model": model,
         "revision": revision,
-        "max_model_len": args.max_model_len or max_length,
+        "max_model_len": args.max_model_len or usual_length,
         "max_num_seqs": args.max_num_seqs if "max_num_seqs" in args.model_fields_set else None,
         "quantization": narrowing(args.model, args.quantization, architecture.shape.quantization),
         "max_loras": args.max_loras if args.enable_lora else 0,
     }
     engine = EngineConfig(**settings)
-    _check_parallel_sizes(engine)
+    if is_pooling:
+        check_pooling_arguments(args, engine.shape)
+    if not engine.shape.encoder:
+        _check_parallel_sizes(engine)
     if args.speculative_config:
         speculation = resolve_speculation(
             args.speculative_config, engine, lambda draft: resolve(draft).engine
@@ -88,7 +104,9 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
     return Checkpoint(
         served_names=served_names,
         engine=engine,
-        defaults=_defaults(args.model, generation),
+        defaults=sampling_defaults(args.model, generation),
+        chat=ChatSettings.of(args),
+        seed=args.seed,
         adapters=tuple(_pin_at_start(each, engine, served_names) for each in args.lora_modules),
     )
 
@@ -150,22 +168,12 @@ def _with_quantization_file(
     return config
 
 
-def _eos_token_ids(model: str, for_generation: object, for_model: object) -> tuple[int, ...]:
-    given = for_model if for_generation is None else for_generation
-    if given is None:
-        return ()
-    ids: list[Any] = given if isinstance(given, list) else [given]
-    if not all(type(id_) is int for id_ in ids):
-        raise StartupError(f"the eos_token_id of {model} must be token ids, not {given!r}")
-    return tuple(ids)
-
-
-def _defaults(model: str, generation: dict[str, Any]) -> SamplingParams:
-    settings: dict[str, Any] = {
-        name: neutral if generation.get(name) is None else generation[name]
-        for name, neutral in SAMPLING_DEFAULTS.items()
-    }
-    try:
-        return SamplingParams(max_tokens=generation.get("max_new_tokens"), **settings)
-    except InvalidRequestError as error:
-        raise StartupError(f"in the generation_config.json of {model}, {error}") from None
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Objects are merged key by key."""
+    merged = dict(config)
+    for key, value in overrides.items():
+        if key == "rope_scaling" and "rope_parameters" in config:  # Its name before transformers 5.
+            key = "rope_parameters"
+        are_objects = isinstance(value, dict) and isinstance(config.get(key), dict)
+        merged[key] = _overridden(config[key], value) if are_objects else value
+    return merged

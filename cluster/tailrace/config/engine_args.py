@@ -1,9 +1,11 @@
 """The engine arguments, which are the same in Python, as flags and in YAML."""
 
 import difflib
+import json
 import os
 import re
 import reprlib
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,9 +21,11 @@ from pydantic import (
     model_validator,
 )
 
-from tailrace.config import lora_modules
+from tailrace.config import lora_modules, vllm_args
 from tailrace.config.lora_modules import LoRAModule
+from tailrace.config.pooler_args import PoolerArgs
 from tailrace.config.speculative_args import SpeculativeArgs
+from tailrace.tools.formats import BY_PARSER_NAME
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -30,6 +34,10 @@ _SECRET_VARIABLES = {
     r"^((hf|hugging.?face|use.?auth).*)?token$": "HF_TOKEN",
 }
 """By the keys under which users may try to give them."""
+_NESTED: dict[str, type[BaseModel]] = {
+    "speculative_config": SpeculativeArgs,
+    "pooler_config": PoolerArgs,
+}
 _MAX_INTEGER = 2**63 - 1  # The most that messages to the ranks, and torch, can hold.
 _NEVER_SECONDS = 1e9  # Some 30 years. Much more overflows the timers of sockets and of Ray.
 
@@ -49,6 +57,29 @@ Seconds = Annotated[
     Field(ge=0, allow_inf_nan=False),
     AfterValidator(lambda seconds: min(seconds, _NEVER_SECONDS)),
 ]
+
+
+def _parse_size(given: object) -> object:
+    """As in vLLM, 4k is 4,000 and 4K is 4,096."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", given) if isinstance(given, str) else None
+    if not match:
+        return given
+    number, suffix = match.groups()
+    unit = (1000 if suffix.islower() else 1024) ** (1 + "kmgt".index(suffix.lower()))
+    return int(Decimal(number) * unit)
+
+
+def _parse_json(given: object) -> object:
+    return json.loads(given) if isinstance(given, str) else given
+
+
+def _path_as_text(given: object) -> object:
+    return os.fspath(given) if isinstance(given, os.PathLike) else given
+
+
+Size = Annotated[PositiveInt, BeforeValidator(_parse_size)]
+_Path = Annotated[Name, BeforeValidator(_path_as_text)]
+_JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_json)]
 _LoRAModules = Annotated[list[LoRAModule], BeforeValidator(lora_modules.parse)]
 
 
@@ -65,6 +96,30 @@ class AsyncEngineArgs(BaseModel):
     """A branch, tag or commit of the repository."""
     served_model_name: Name | Annotated[list[Name], Field(min_length=1)] | None = None
     """The name, or names, that HTTP clients use. By default, the value of `model`."""
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    """`pooling` embeds or scores. `auto` goes by the checkpoint's files."""
+    pooler_config: PoolerArgs | None = None
+    """In place of sentence-transformers' files, as JSON: {"pooling_type": "MEAN"}."""
+    tokenizer: _Path | None = None
+    """A repository or folder with another tokenizer than the model's."""
+    tokenizer_revision: Name | None = None
+    """A branch, tag or commit of that repository."""
+    download_dir: _Path | None = None
+    """Where downloaded weights are kept. By default, in the Hugging Face cache."""
+    hf_overrides: _JsonObject | None = None
+    """Changes to the model's config.json, as JSON."""
+    generation_config: _Path = "auto"
+    """Whose sampling defaults apply: the model's, none (`vllm`), or those in a folder."""
+    override_generation_config: _JsonObject | None = None
+    """Changes to those defaults, as JSON: {"temperature": 0.5}."""
+    seed: Annotated[int, Field(ge=0)] | None = None
+    """Requests without a seed get one from a generator with this seed, in order of arrival."""
+    chat_template: Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)] | None = None
+    """A Jinja file, or its text, in place of the model's template."""
+    default_chat_template_kwargs: _JsonObject | None = None
+    """Variables for the chat template, as JSON: {"enable_thinking": false}."""
+    tool_call_parser: Name | None = None
+    """vLLM's name for the form of tool calls. By default it follows from the chat template."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes CUDA where there is a GPU."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -79,17 +134,17 @@ class AsyncEngineArgs(BaseModel):
     """`auto` takes `cpu` on a CPU and `triton` on a GPU."""
     load_format: Literal["auto", "dummy"] = "auto"
     """`dummy` makes random weights instead of reading any."""
-    max_model_len: PositiveInt | None = None
+    max_model_len: Size | None = None
     """The most tokens in a prompt and its output. By default, the model's limit."""
     max_num_seqs: PositiveInt = DEFAULT_MAX_NUM_SEQS
     """The most sequences that run at once. If it is not given, 1024 on a large GPU."""
-    max_num_batched_tokens: PositiveInt | None = None
+    max_num_batched_tokens: Size | None = None
     """The most tokens in one step. By default 512 on a CPU, 2048 on a GPU, 8192 on a large one."""
     block_size: PositiveInt = 16
     """Tokens in a block of the KV cache."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The share of a GPU's memory for the weights, the KV cache and a step's work."""
-    kv_cache_memory_bytes: PositiveInt | None = None
+    kv_cache_memory_bytes: Size | None = None
     """The KV cache's size. By default 2 GiB on a CPU, and what is left of the share on a GPU."""
     num_gpu_blocks_override: PositiveInt | None = None
     """The KV cache's size in blocks, on any device. It overrides the size in bytes."""
@@ -121,6 +176,7 @@ class AsyncEngineArgs(BaseModel):
     def __init__(self, /, model: str | os.PathLike[str] | None = None, **arguments: Any) -> None:
         if model is not None:
             arguments["model"] = os.fspath(model) if isinstance(model, os.PathLike) else model
+        arguments = vllm_args.translate(arguments, type(self).model_fields)
         try:
             super().__init__(**arguments)
         except ValidationError as error:
@@ -138,9 +194,9 @@ class AsyncEngineArgs(BaseModel):
         if not problem["loc"]:
             return str(problem["ctx"]["error"])
         key, *inner = problem["loc"]
-        if key == "speculative_config" and inner:
+        if key in _NESTED and inner:
             if problem["type"] == "extra_forbidden":
-                known = ", ".join(SpeculativeArgs.model_fields)
+                known = ", ".join(_NESTED[key].model_fields)
                 return f"{key}: unknown key {inner[0]!r} (it takes {known})"
             key = f"{key}.{inner[0]}"
         if problem["type"] == "missing":
@@ -180,11 +236,11 @@ class AsyncEngineArgs(BaseModel):
             raise ValueError(f"must be at most {_MAX_INTEGER}")
         return value
 
-    @field_validator("model")
+    @field_validator("model", "tokenizer")
     @classmethod
-    def _refuse_urls(cls, model: str) -> str:
+    def _refuse_urls(cls, model: str | None) -> str | None:
         """Later errors quote the model, and a URL may hold a token."""
-        if re.match(r"\w+://", model):
+        if model and re.match(r"\w+://", model):
             raise ValueError("must be a repository, such as org/name, or a folder, not a URL")
         return model
 
@@ -195,6 +251,24 @@ class AsyncEngineArgs(BaseModel):
             return dtype
         name = str(dtype).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _accept_auto(cls, length: object) -> object:
+        """The default already is as much as the model and the KV cache allow."""
+        return None if str(length).lower() in ("auto", "-1") else length
+
+    @field_validator("load_format", mode="before")
+    @classmethod
+    def _accept_the_format_that_auto_means(cls, name: object) -> object:
+        return "auto" if name in ("safetensors", "hf") else name
+
+    @field_validator("tool_call_parser")
+    @classmethod
+    def _check_parser(cls, name: str | None) -> str | None:
+        if name and name not in BY_PARSER_NAME:
+            raise ValueError(f"must be one of {', '.join(BY_PARSER_NAME)}, or left out")
+        return name
 
     @field_validator("kv_cache_dtype", mode="before")
     @classmethod

@@ -8,15 +8,20 @@ from tailrace.errors import StartupError
 from tailrace_workers.protocol.checkpoint_files import fetch
 
 
-def locate(model: str, revision: str | None) -> tuple[str, str | None, Path]:
-    """The absolute folder or the repository, its commit if any, and its config.json."""
+def locate(
+    model: str, revision: str | None, name: str = "config.json"
+) -> tuple[str, str | None, Path]:
+    """The absolute folder or the repository, its commit if any, and its file of that name."""
     folder = Path(model).expanduser()
     if folder.is_file():
-        raise StartupError(f"the model {model!r} is a file; give the folder that has config.json")
+        raise StartupError(f"the model {model!r} is a file; give the folder that has {name}")
     is_local = folder.is_dir()
-    path = fetch(str(folder) if is_local else model, revision, "config.json")
+    path = fetch(str(folder) if is_local else model, revision, name)
     if path is None:
-        raise StartupError(f"the model {model!r} has no config.json")
+        hint = ""
+        if fetch(str(folder) if is_local else model, revision, "adapter_config.json"):
+            hint = "; it is a LoRA adapter, so serve its base model and name it in lora_modules"
+        raise StartupError(f"the model {model!r} has no {name}{hint}")
     if is_local:
         return str(folder.resolve()), None, path
     commit = path.parent.name  # In the Hub's cache, a snapshot's folder is named after it.

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tailrace.config import origins
-from tailrace.config.engine_args import AsyncEngineArgs, Name, Seconds
+from tailrace.config.engine_args import AsyncEngineArgs, Name, Seconds, Size
 from tailrace.telemetry.logs import LogFormat, LogLevel
 
 
@@ -44,7 +44,7 @@ class ServerArgs(AsyncEngineArgs):
     """Keep responses, with their prompts, for `previous_response_id` and for retrieval."""
     response_store_days: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 30
     """How long a stored response lasts."""
-    response_store_bytes: PositiveInt = 2**30
+    response_store_bytes: Size = 2**30
     """Past this size, the oldest stored responses go."""
     allowed_origins: list[str] = Field(default=[])
     """The origins whose web pages may call the API (CORS), or `*`."""
@@ -75,6 +75,11 @@ class ServerArgs(AsyncEngineArgs):
         if isinstance(folder, str) and re.match(r"\w+://|\$", folder):
             raise ValueError("must be a folder's path; URLs and $VARIABLES are not resolved")
         return os.fspath(folder) if isinstance(folder, os.PathLike) else folder
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _accept_capitals(cls, level: object) -> object:
+        return level.lower() if isinstance(level, str) else level
 
     @field_validator("allowed_origins", mode="before")
     @classmethod

@@ -15,7 +15,14 @@ from tailrace_workers.protocol.config import EngineConfig, Speculation
 _NGRAM_DRAFTS, _MODEL_DRAFTS = 8, 3
 _DRAFT_CACHE_TOKENS = 2**15
 _DRAFT_SEQUENCES = 64
-_SHARED_ARGUMENTS = ("device", "dtype", "kernel_backend", "load_format", "enforce_eager")
+_SHARED_ARGUMENTS = (
+    "device",
+    "dtype",
+    "kernel_backend",
+    "load_format",
+    "enforce_eager",
+    "download_dir",
+)
 
 
 def resolve_speculation(
@@ -48,16 +55,16 @@ def resolve_speculation(
         max_model_len=length,
         max_num_seqs=_DRAFT_SEQUENCES,
         max_num_batched_tokens=target.max_num_batched_tokens or 512,
-        num_gpu_blocks_override=math.ceil(max(length, _DRAFT_CACHE_TOKENS) / draft.block_size),
+        num_gpu_blocks_override=math.ceil(
+            (given.max_model_len or _DRAFT_CACHE_TOKENS) / draft.block_size
+        ),
     )
     return Speculation(max_drafts, draft_model=draft)
 
 
 def _check_vocabularies(draft: EngineConfig, target: EngineConfig) -> None:
     """Sizes may differ by their padding, so tokenizers are compared where both have one."""
-    paths = [
-        fetch_optional(each.model, each.revision, "tokenizer.json") for each in (draft, target)
-    ]
+    paths = [fetch_optional(*each.tokenizer_source, "tokenizer.json") for each in (draft, target)]
     vocabularies = [read_json(path).get("model") for path in paths if path]
     if len(vocabularies) == 2:
         first, second = (

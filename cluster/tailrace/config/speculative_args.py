@@ -21,8 +21,7 @@ class SpeculativeArgs(BaseModel):
     prompt_lookup_max: _NgramSize | None = None
     quantization: str | None = None
     max_model_len: Annotated[int, Field(ge=1, strict=True)] | None = None
-    draft_tensor_parallel_size: int | None = None
-    """Not needed: a drafter always runs on one rank."""
+    draft_tensor_parallel_size: Literal[1] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -39,6 +38,8 @@ class SpeculativeArgs(BaseModel):
             raise ValueError("give either the method 'ngram' or a model")
         if self.model and (self.prompt_lookup_min or self.prompt_lookup_max):
             raise ValueError("prompt_lookup_min and prompt_lookup_max are for the method 'ngram'")
+        if self.method in ("ngram", "eagle3") and (self.quantization or self.max_model_len):
+            raise ValueError("quantization and max_model_len are for a draft model")
         if not self.ngram_sizes:
             raise ValueError("prompt_lookup_min must be at most prompt_lookup_max")
         return self

@@ -179,8 +179,9 @@ class Replica:
 
 
 def _engine_error(state: RequestState, failure: str) -> Exception:
-    if state.request.sampling.grammar:
+    if (sampling := state.request.sampling).is_constrained:
         # A grammar can pass the router's check, and reach llguidance's limits only in mid-output.
-        return InvalidRequestError(failure, "structured_outputs")
+        field = "allowed_token_ids" if sampling.allowed_token_ids else "bad_words"
+        return InvalidRequestError(failure, "structured_outputs" if sampling.grammar else field)
     logger.error("The engine gave request %r up: %s.", state.request.request_id, failure)
     return RuntimeError(f"the engine gave this request up: {failure}")

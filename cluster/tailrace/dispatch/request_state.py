@@ -86,6 +86,7 @@ class RequestState:
             priority=priority,
             cache_salt=request.cache_salt,
             adapter=request.adapter.pinned if request.adapter else None,
+            second_segment=request.second_segment,
         )
 
     def count_loss(self, loss: int) -> None:

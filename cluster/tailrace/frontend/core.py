@@ -11,6 +11,7 @@ from tailrace.dispatch.request_stats import RequestStats
 from tailrace.errors import EngineDeadError
 from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
+from tailrace.inputs.pooling import PoolingProcessor
 from tailrace.inputs.processor import InputProcessor, Prompt
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class FrontEnd:
         self.tokenizer = tokenizer
         self.models = ServedModels(checkpoint)
         self.processor = InputProcessor(checkpoint, tokenizer)
+        self.pooling = PoolingProcessor(checkpoint, tokenizer, self.processor.threads)
         self.metrics = Metrics(checkpoint.served_names[0], checkpoint.engine)
         self.dispatcher = Dispatcher(policy or Policy(), self.metrics)
         self._cache_resets = 0

@@ -112,7 +112,7 @@ def _start_once(args: AsyncEngineArgs) -> FrontEnd:
         for rank in sorted(set(range(config.ranks)) - {config.leader_rank}):
             followers.append(_RankProcess())
             followers[-1].configure(config, rank, rendezvous)
-        tokenizer = Tokenizer.load(config.model, config.revision)
+        tokenizer = Tokenizer.of(resolved)
         ranks = [*followers[: config.leader_rank], leader, *followers[config.leader_rank :]]
         _await_handshake(leader, ranks, args.startup_stall_timeout_s)
         try:

@@ -23,7 +23,7 @@ class PreparedRequest(NamedTuple):
 class PythonRequests:
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
-        self._adapters = LoRARequests(front_end.models)
+        self.adapters = LoRARequests(front_end.models)
 
     def default_sampling_params(self) -> SamplingParams:
         return dataclasses.replace(self._front_end.checkpoint.defaults)
@@ -38,7 +38,7 @@ class PythonRequests:
         priority: int = 0,
         lora_request: object = None,
     ) -> PreparedRequest:
-        adapter = await self._adapters.resolve(lora_request)
+        adapter = await self.adapters.resolve(lora_request)
         request = await self._front_end.prepare(
             request_id, source, params, streaming, priority=priority, adapter=adapter
         )

@@ -1,7 +1,10 @@
 """One grammar for a whole reply: reasoning, then an answer in the caller's format or tool calls."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
+
+from llguidance.gbnf_to_lark import any_to_lark
 
 from tailrace import validation
 from tailrace.errors import InvalidRequestError
@@ -21,6 +24,7 @@ from tailrace.tools.tool_choice import ToolChoice
 MAX_CALLS = 32
 
 _MAX_VALUES_READ = 2**21
+_MAX_GRAMMAR_CHARACTERS = 2**16  # Translating EBNF takes seconds beyond that.
 
 
 def build(
@@ -52,6 +56,18 @@ def build(
     if stops := [token for token in call_format.stop_tokens if rules.is_token(token)]:
         pattern += f"({'|'.join(stops)})?"
     return rules.finish(rules.pattern(pattern, placeholders))
+
+
+def with_free_arguments(expected: ExpectedReply) -> ExpectedReply | None:
+    """Each tool that is not strict takes any object. None if all are strict."""
+    choice = expected.tool_choice
+    if choice is None or all(function.get("strict") for function in choice.functions):
+        return None
+    functions = [
+        each if each.get("strict") else each | {"parameters": {"type": "object"}}
+        for each in choice.functions
+    ]
+    return expected._replace(tool_choice=dataclasses.replace(choice, functions=functions))
 
 
 def _opening(expected: ExpectedReply) -> str:
@@ -108,6 +124,8 @@ def _answer(output: StructuredOutputsParams) -> dict[str, Any]:
     _check_size("structured_outputs", list(vars(output).values()))
     if output.regex is not None:
         return {"lark_grammar": f"start: {regex(output.regex)}"}
+    if output.grammar is not None:
+        return {"lark_grammar": _as_lark(output.grammar)}
     if output.choice is not None:
         # As one terminal, since a rule takes only so many alternatives.
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, output.choice))}"}
@@ -119,3 +137,16 @@ def _answer(output: StructuredOutputsParams) -> dict[str, Any]:
         always_close=output.disable_additional_properties,
     )
     return {"json_schema": schema}
+
+
+def _as_lark(grammar: str) -> str:
+    """From Lark's syntax, or the EBNF of llama.cpp and XGrammar."""
+    field = "structured_outputs"
+    if len(grammar) > _MAX_GRAMMAR_CHARACTERS:
+        message = f"{field}.grammar has over {_MAX_GRAMMAR_CHARACTERS} characters"
+        raise InvalidRequestError(message, field)
+    try:
+        return any_to_lark(grammar.removeprefix("\ufeff"))
+    except Exception as error:  # Its parser raises plain ones.
+        message = f"{field}.grammar is neither EBNF nor Lark: {error!s:.300}"
+        raise InvalidRequestError(message, field) from None

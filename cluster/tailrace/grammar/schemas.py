@@ -1,8 +1,10 @@
 """Prepares a caller's JSON Schema for llguidance."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import quote
 
 from tailrace import validation
 from tailrace.errors import InvalidRequestError
@@ -26,6 +28,9 @@ _FORMATS = (
     "uuid",
 )
 _ON_OTHER_KEYS = ("additionalProperties", "patternProperties", "minProperties")
+_URI_PUNCTUATION = "#%/:?@!$&'()*+,;="
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+_LARGEST_BOUND = 2**53
 
 
 def prepare(
@@ -50,6 +55,12 @@ def prepare(
     subschemas = list(_subschemas(copy))
     for subschema in subschemas:
         _drop_no_op_keywords(subschema)
+        _limit_bounds(subschema)
+        if isinstance(reference := subschema.get("$ref"), str):
+            # Generators write names such as `Page[Item]` as they are, and llguidance wants a URI.
+            subschema["$ref"] = quote(reference, _URI_PUNCTUATION, errors="replace")
+        if not is_strict and _LOOK_AROUND.search(str(subschema.get("pattern", ""))):
+            del subschema["pattern"]
     # A small model would invent keys without end. Where one object is described in several
     # places, though, closing each would forbid the keys of the others.
     if always_close or not any(map(_is_composed, subschemas)):
@@ -103,6 +114,16 @@ def _drop_no_op_keywords(schema: dict[str, Any]) -> None:
         del schema["propertyNames"]
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
+
+
+def _limit_bounds(schema: dict[str, Any]) -> None:
+    """llguidance overflows on those of 64-bit integers. A tighter bound still holds."""
+    for key in ("maximum", "exclusiveMaximum"):
+        if isinstance(schema.get(key), int | float):
+            schema[key] = min(schema[key], _LARGEST_BOUND)
+    for key in ("minimum", "exclusiveMinimum"):
+        if isinstance(schema.get(key), int | float):
+            schema[key] = max(schema[key], -_LARGEST_BOUND)
 
 
 def _is_composed(schema: dict[str, Any]) -> bool:

@@ -61,6 +61,7 @@ def render_chat(
     else:
         thinking = tags.after_prompt(text, tokenizer.template_source)
     return text, ExpectedReply(
+        is_chat=True,
         tool_choice=tool_choice,
         call_format=tokenizer.call_format,
         thinking=thinking,
@@ -71,17 +72,15 @@ def render_chat(
 
 
 def _render(chat: Chat, messages: list[Message], tools: list[Message], tokenizer: Tokenizer) -> str:
-    call_format = tokenizer.call_format
-    traits = tokenizer.template_traits
     add_generation_prompt = _adds_generation_prompt(chat)
     kwargs = validation.validate("chat_template_kwargs", chat.chat_template_kwargs, _TemplateKwargs)
     variables = {name: value for name, value in (kwargs or {}).items() if value is not None}
     if tokenizer.has_special_markers:
         messages = [_guarded(message, tokenizer) for message in messages]
     return tokenizer.render_chat(
-        traits.adapt_messages(call_format.adapt_messages(messages, tools)),
-        call_format.adapt_variables(variables),
-        tools=traits.adapt_tools(tools) if tools and not call_format.needs_instructions else None,
+        tokenizer.reshaper.fit(messages, tools, add_generation_prompt),
+        tokenizer.call_format.adapt_variables(tokenizer.default_variables | variables),
+        tools=tokenizer.reshaper.template_tools(tools),
         add_generation_prompt=add_generation_prompt,
         continue_final_message=chat.continue_final_message,
     )
@@ -90,7 +89,7 @@ def _render(chat: Chat, messages: list[Message], tools: list[Message], tokenizer
 def _guarded(message: Message, tokenizer: Tokenizer) -> Message:
     """A system prompt, or a reply that is sent back unparsed, may hold markers on purpose."""
     parsed = [key for key in ("reasoning", "reasoning_content", "tool_calls") if key in message]
-    if not (parsed or message["role"] in ("user", "tool", "function")):
+    if not (parsed or message["role"] in ("user", "tool")):
         return message
     try:
         return message | {key: tokenizer.guard(message[key]) for key in ("content", *parsed)}

@@ -96,6 +96,8 @@ class Message(Model):
     audio: SkipJsonSchema[Annotated[None, expecting("absent (audio is not supported)")]] = None
     tool_call_id: Text | None = None
     tool_calls: Annotated[list[_ToolCall], collection(MAX_TOOLS, fail_fast=True)] | None = None
+    function_call: FunctionCall | None = None
+    """The older form of one call, whose result has the role `function`."""
     reasoning: SkipValidation[str | None] = None
 
     @classmethod
@@ -109,7 +111,7 @@ class Message(Model):
     @field_validator("content", mode="before", json_schema_input_type=str | _Parts | None)
     @classmethod
     def _content_as_parts(cls, content: object, info: ValidationInfo) -> object:
-        if content is None and info.data.get("role") == "assistant":
+        if content is None and info.data.get("role") in ("assistant", "function"):
             return []
         if not isinstance(content, str | list | tuple):
             raise ValueError("must be text or a list of text parts")
@@ -124,9 +126,15 @@ def template_messages(messages: Any) -> list[dict[str, Any]]:
     reduced = [
         _for_template(given, message) for given, message in zip(messages, validated, strict=True)
     ]
-    _parse_all_arguments(
-        [call["function"] for message in validated for call in message.tool_calls or ()]
-    )
+    last_call_id = ""
+    for index, (fields, message) in enumerate(zip(reduced, validated, strict=True)):
+        if fields.pop("function_call", None) and message.function_call:
+            last_call_id = f"call_{index}"
+            call = ToolCall(id=last_call_id, function=message.function_call)
+            fields["tool_calls"] = [*fields.get("tool_calls", ()), call.for_template()]
+        if message.role == "function":
+            fields |= {"role": "tool", "tool_call_id": last_call_id}
+    _parse_all_arguments([call["function"] for m in reduced for call in m.get("tool_calls", ())])
     return reduced
 
 

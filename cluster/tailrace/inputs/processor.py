@@ -1,6 +1,6 @@
 """Validates and tokenises a caller's prompt and settings, for Python, HTTP and batches alike."""
 
-import secrets
+import random
 import time
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -28,6 +28,7 @@ MAX_SALT_LENGTH = 1024
 MAX_CHARACTERS_PER_TOKEN = 16
 """Over a whole context. Prose has about 4, but a run of spaces is slow to tokenise and has more."""
 _MIN_CHARACTER_LIMIT = 2**16
+_MIN_UNCUT_LIMIT = 2**18
 _MIN_UNRENDERED_LIMIT = 2**22
 """A template may leave out much of a conversation, such as its earlier reasoning."""
 
@@ -54,10 +55,9 @@ class InputProcessor:
         self._vocab_size = checkpoint.engine.shape.vocab_size
         self._max_model_len = checkpoint.engine.max_model_len
         self._grammars = GrammarChecker(self._vocab_size)
-        eos = {*checkpoint.engine.eos_token_ids, tokenizer.eos_token_id}
-        self._eos_token_ids = {
-            id_ for id_ in eos if id_ is not None and 0 <= id_ < self._vocab_size
-        }
+        self._eos_token_ids = set(checkpoint.engine.eos_token_ids)
+        self._seeds = random.Random(checkpoint.seed)
+        self._is_pooling = checkpoint.engine.shape.pooling is not None
 
     async def prepare(
         self,
@@ -72,6 +72,8 @@ class InputProcessor:
     ) -> Request:
         """With `shorten_output`, a `max_tokens` past the model's length is lowered, not refused."""
         arrival = time.monotonic()
+        if self._is_pooling:
+            raise InvalidRequestError("this model embeds or scores, and cannot generate", "model")
         params = checked_copy(params)
         if not isinstance(streaming, StreamingParams | None):
             raise validation.invalid_value("streaming_params", "a StreamingParams", streaming)
@@ -79,12 +81,14 @@ class InputProcessor:
         salt = validation.validate("cache_salt", _cache_salt(prompt), CacheSalt)
         validation.token_ids("stop_token_ids", params.stop_token_ids or [], self._vocab_size)
         validation.token_ids("logit_bias", list(params.logit_bias or ()), self._vocab_size)
+        allowed = params.allowed_token_ids or []
+        validation.token_ids("allowed_token_ids", allowed, self._vocab_size)
 
         field = "messages" if isinstance(prompt, Chat) else "prompt"
-        encoded = await self._tokenize(prompt, field, params.structured_outputs is not None)
+        encoded = await self._tokenize(prompt, field, params)
         token_ids = encoded.token_ids
         expected = encoded.expected
-        if len(token_ids) >= self._max_model_len:
+        if len(token_ids) + (params.max_tokens != 0) > self._max_model_len:
             raise self._too_long(field, f"the prompt has {len(token_ids)} and leaves no room")
         if not token_ids:
             raise InvalidRequestError("the prompt is empty", field)
@@ -92,6 +96,9 @@ class InputProcessor:
         max_tokens = self._max_tokens(field, len(token_ids), params, engine_limit, shorten_output)
         grammar = await self._grammar(params, expected)
         sampling = self._sampling(params, max_tokens, grammar, expected)
+        if words := params.bad_words:
+            bad_words = await self.threads.run(lambda: self._spellings(words))
+            sampling = sampling._replace(bad_words=bad_words)
         return Request(
             request_id=request_id,
             prompt=encoded.text,
@@ -105,17 +112,38 @@ class InputProcessor:
             expected=expected,
         )
 
-    async def _tokenize(self, prompt: object, field: str, has_format: bool) -> Encoded:
+    async def _tokenize(self, prompt: object, field: str, params: SamplingParams) -> Encoded:
+        limit = self._max_model_len
+        if params.truncate_prompt_tokens:
+            limit = uncut_limit(limit)
+        encoded: Encoded | None
         if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
             text = prompt.get("prompt")
             token_ids = validation.validate(field, prompt["prompt_token_ids"], _UncheckedList)
-            return Encoded(text if isinstance(text, str) else None, token_ids, ExpectedReply())
-        limit = self._max_model_len
-        encoded = await self.threads.run(lambda: self.encode(prompt, field, limit, has_format))
+            encoded = Encoded(text if isinstance(text, str) else None, token_ids, ExpectedReply())
+        else:
+            has_format = params.structured_outputs is not None
+            encoded = await self.threads.run(lambda: self.encode(prompt, field, limit, has_format))
         if encoded is None:
             characters = max_characters(limit)
             raise self._too_long(field, f"the prompt has more, or over {characters} characters")
-        return encoded
+        count = params.truncate_prompt_tokens
+        if count == -1:
+            count = max(
+                self._max_model_len - (1 if params.max_tokens is None else params.max_tokens), 1
+            )
+        if count is None or len(encoded.token_ids) <= count:
+            return encoded
+        kept = self._tokenizer.truncate(encoded.token_ids, count, params.truncation_side)
+        return Encoded(None, kept, encoded.expected)
+
+    def _spellings(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+        """Blocks. The tokens of each word at the start of a text, and after a space."""
+        stripped = [validation.validate("bad_words", w, validation.Text).lstrip() for w in words]
+        texts = [text for word in stripped for text in (word, f" {word}") if word]
+        texts += [word for word in words if word.isspace()]
+        spellings = {tuple(ids) for ids in self._tokenizer.encode_each(texts) if ids}
+        return tuple(ids for ids in sorted(spellings) if max(ids) < self._vocab_size)
 
     def encode(
         self, prompt: object, field: str, limit: int, has_format: bool = False
@@ -143,6 +171,15 @@ class InputProcessor:
         return None if ids is None else Encoded(text.replace(GUARD, ""), ids, expected)
 
     async def _grammar(self, params: SamplingParams, expected: ExpectedReply) -> str | None:
+        """A tool that is not strict is held to its schema only where that can be done."""
+        try:
+            return await self._checked_grammar(params, expected)
+        except InvalidRequestError:
+            if (loosened := building.with_free_arguments(expected)) is None:
+                raise
+        return await self._checked_grammar(params, loosened)
+
+    async def _checked_grammar(self, params: SamplingParams, expected: ExpectedReply) -> str | None:
         output = as_structured_outputs(params.structured_outputs)
         tool_choice = expected.tool_choice
         if output is None and tool_choice is None:
@@ -197,11 +234,18 @@ class InputProcessor:
             max_tokens=max_tokens,
             stop_token_ids=tuple({*eos, *(params.stop_token_ids or ())}),
             top_k=settings["top_k"] if 0 < settings["top_k"] < self._vocab_size else 0,
-            seed=secrets.randbits(64) if params.seed in (None, -1) else params.seed % 2**64,
+            seed=self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed % 2**64,
+            allowed_token_ids=tuple(params.allowed_token_ids or ()),
+            bad_words=(),
             logit_bias=tuple((params.logit_bias or {}).items()),
             grammar=grammar,
         )
         return Sampling(**settings)
+
+
+def uncut_limit(max_model_len: int) -> int:
+    """The most tokens in a text that is to be counted or cut."""
+    return max(_MIN_UNCUT_LIMIT, 2 * max_model_len)
 
 
 def max_characters(max_tokens: int) -> int:

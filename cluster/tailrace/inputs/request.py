@@ -22,3 +22,5 @@ class Request:
     cache_salt: str | None = None
     expected: ExpectedReply = dataclasses.field(default_factory=ExpectedReply)
     adapter: NamedAdapter | None = None
+    second_segment: int | None = None
+    """In a pair of texts that is scored, the position at which the second begins."""

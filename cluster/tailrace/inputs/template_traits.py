@@ -26,13 +26,6 @@ _CONVERSATIONS: dict[str, list[Message]] = {
         {"role": "tool", "content": _SOUGHT, "tool_call_id": _CALL["id"]},
     ],
 }
-_LATE_SYSTEM = [
-    {"role": "system", "content": _SOUGHT},
-    _USER,
-    _ASSISTANT,
-    {"role": "system", "content": _SOUGHT},
-    _USER,
-]
 
 
 def _tool_with(schema: Message) -> Message:
@@ -54,13 +47,11 @@ class TemplateTraits:
     """Their content must be a list of parts, as for many multimodal models."""
     has_thinking_parts: bool
     """Earlier reasoning must be a part of the content."""
-    has_one_system_message: bool
-    """It refuses or drops any other."""
     tool_rewrites: tuple[ToolRewrite, ...]
+    needs_tool_list: bool
+    """Even an empty one."""
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
-        if self.has_one_system_message:
-            messages = history.with_one_system_message(messages)
         roles = self.roles_with_parts
         return [history.with_parts(each, roles, self.has_thinking_parts) for each in messages]
 
@@ -73,28 +64,30 @@ class TemplateTraits:
 def probe(render: Render) -> TemplateTraits:
     """A trait is set only if the template fails without it, and succeeds with it."""
     roles: set[str] = set()
+    no_tools: list[Message] | None = None
 
     def shows(messages: list[Message], tools: list[Message] | None = None) -> bool:
         adapted = [history.with_parts(message, roles, False) for message in messages]
         try:
-            return render(adapted, tools).count(_SOUGHT) >= str(messages).count(_SOUGHT)
+            return render(adapted, tools or no_tools).count(_SOUGHT) >= str(messages).count(_SOUGHT)
         except InvalidRequestError:
             return False
 
+    question = _CONVERSATIONS["user"]
+    if not shows(question):
+        no_tools = []
+        no_tools = [] if shows(question) else None
     for role, messages in _CONVERSATIONS.items():
         if not shows(messages):
             roles.add(role)
             if not shows(messages):
                 roles.remove(role)
-    question = _CONVERSATIONS["user"]
     thought = history.with_parts(_ASSISTANT | {"reasoning": _SOUGHT}, roles, True)
     del thought["reasoning"]
     return TemplateTraits(
         roles_with_parts=frozenset(roles),
         has_thinking_parts=_shows_only_the_text(render, thought, roles),
-        has_one_system_message=(
-            not shows(_LATE_SYSTEM) and shows(history.with_one_system_message(_LATE_SYSTEM))
-        ),
+        needs_tool_list=no_tools is not None,
         tool_rewrites=tuple(
             rewrite
             for rewrite, tool in _HARD_TOOLS.items()

@@ -9,13 +9,20 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
+from tailrace.config.chat_settings import NO_CHAT_SETTINGS, ChatSettings
+from tailrace.config.checkpoint import Checkpoint
 from tailrace.config.tokenizer_files import read_tokenizer
 from tailrace.errors import InvalidRequestError, StartupError
-from tailrace.inputs.template_traits import TemplateTraits, probe
+from tailrace.inputs.reshaping import Reshaper
+from tailrace.inputs.template_traits import probe
 from tailrace.tools import formats, reasoning
+from tailrace.tools.history import Message
 from tailrace.tools.marker_codes import MarkerCodes
 from tailrace_workers.protocol.checkpoint_files import fetch_optional
 
@@ -67,7 +74,7 @@ def _remove_guards_after_special_tokens(backend: Any) -> None:
 
 def _processor_template(model: str, revision: str | None) -> str | None:
     """Multimodal checkpoints may have theirs only in a file that tokenizers do not read."""
-    path = fetch_optional(model, revision, "chat_template.json")
+    path = fetch_optional(model, revision, "chat_template.json", is_usual=False)
     if path is None:
         return None
     try:
@@ -80,7 +87,10 @@ def _processor_template(model: str, revision: str | None) -> str | None:
 
 
 class Tokenizer:
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, settings: ChatSettings = NO_CHAT_SETTINGS) -> None:
+        if settings.template:
+            pretrained.chat_template = settings.template
+        self.default_variables = dict(settings.variables)
         self._pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
@@ -88,14 +98,15 @@ class Tokenizer:
         self.eos_token_id: int | None = pretrained.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
-        self._bytes: dict[int, bytes] = {id_: tok.content.encode() for id_, tok in added.items()}
         templates = pretrained.chat_template or ""
         # Some models have a second template, for tools.
         self.template_source = (
             templates if isinstance(templates, str) else "".join(templates.values())
         )
         ids = {token.content: id_ for id_, token in added.items()}
-        self.call_format = call_format = formats.format_of(self.template_source)
+        self.call_format = call_format = formats.format_of(
+            self.template_source, ids, settings.parser
+        )
         tags = call_format.reasoning_tags or reasoning.tags_of(self.template_source, ids)
         self.reasoning_tags = tags
         self.marker_ids = {text: ids[text] for text in call_format.tokens(tags) if text in ids}
@@ -114,10 +125,39 @@ class Tokenizer:
         layout = decoder.__getstate__() if decoder else b""
         self._alphabet = _byte_alphabet() if b'"ByteLevel"' in layout else None
         self._has_byte_tokens = b'"ByteFallback"' in layout
+        # SentencePiece's ordinary added tokens, such as runs of spaces, go through its decoder.
+        self._bytes: dict[int, bytes] = {
+            id_: token.content.encode()
+            for id_, token in added.items()
+            if token.special or self._alphabet or "\u2581" not in token.content
+        }
+        framed = self._backend.encode("a")
+        self._opening = list(takewhile(lambda id_: id_ in self.special_ids, framed.ids))
+        self._closing = framed.ids[
+            len(framed) - sum(framed.special_tokens_mask[len(self._opening) :]) :
+        ]
         self._prefix_ids: list[int] = self._backend.encode("a", add_special_tokens=False).ids
 
     @classmethod
-    def load(cls, model: str, revision: str | None) -> "Tokenizer":
+    def of(cls, checkpoint: Checkpoint) -> "Tokenizer":
+        """Raises StartupError."""
+        tokenizer = cls.load(*checkpoint.engine.tokenizer_source, checkpoint.chat)
+        if reserved := sorted(tokenizer.default_variables.keys() & tokenizer._reserved_names):
+            raise StartupError(f"default_chat_template_kwargs cannot have {reserved[0]!r}")
+        if checkpoint.chat.template:
+            try:
+                tokenizer.render_chat([{"role": "user", "content": "a"}], {})
+            except InvalidRequestError as error:
+                if isinstance(cause := error.__context__, TemplateSyntaxError):
+                    raise StartupError(
+                        f"chat_template, line {cause.lineno}: {cause.message}"
+                    ) from None
+        return tokenizer
+
+    @classmethod
+    def load(
+        cls, model: str, revision: str | None, settings: ChatSettings = NO_CHAT_SETTINGS
+    ) -> "Tokenizer":
         from transformers import AutoTokenizer  # Slow to import, and few processes need it.
 
         def read(location: str) -> "Tokenizer":
@@ -126,7 +166,7 @@ class Tokenizer:
                 pretrained = AutoTokenizer.from_pretrained(
                     source, revision=revision, trust_remote_code=False, mistral_format=False
                 )
-            return cls(pretrained)
+            return cls(pretrained, settings)
 
         tokenizer = read_tokenizer(read, model, revision)
         pretrained = tokenizer._pretrained
@@ -135,12 +175,17 @@ class Tokenizer:
             raise StartupError(f"{model} has no tokenizer files, such as tokenizer.json")
         if not tokenizer.template_source and (template := _processor_template(model, revision)):
             pretrained.chat_template = template
-            return cls(pretrained)
+            return cls(pretrained, settings)
         return tokenizer
 
     @cached_property
-    def template_traits(self) -> TemplateTraits:
-        return probe(lambda messages, tools: self.render_chat(messages, {}, tools=tools))
+    def reshaper(self) -> Reshaper:
+        def render(
+            messages: list[Message], tools: list[Message] | None, opens: bool = False
+        ) -> str:
+            return self.render_chat(messages, {}, tools=tools, add_generation_prompt=opens)
+
+        return Reshaper(render, probe(render), self.call_format)
 
     @cached_property
     def for_caller(self) -> Any:
@@ -172,6 +217,41 @@ class Tokenizer:
             if len(encoding) > limit + _TRUNCATION_MARGIN:
                 return None
             end *= 2
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Without special tokens."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_pair(
+        self, first: str, second: str, limit: int | None
+    ) -> tuple[list[int], int | None]:
+        """The ids, and where the second segment starts if the model tells the two apart.
+
+        Over `limit`, the longer text loses its end, or both do.
+        """
+        one, other = self._backend.encode_batch_fast([first, second], add_special_tokens=False)
+        if limit is not None:
+            room = max(limit - self._backend.num_special_tokens_to_add(True), 0)
+            shorter, longer = sorted((one, other), key=len)
+            shorter.truncate(min(len(shorter), room // 2))
+            longer.truncate(room - len(shorter))
+        joined = self._backend.post_process(one, other)
+        return joined.ids, joined.type_ids.index(1) if 1 in joined.type_ids else None
+
+    def truncate(self, token_ids: list[int], count: int, side: str) -> list[int]:
+        """The special tokens that the tokenizer puts around every text stay."""
+        if side == "left":
+            kept = (
+                self._opening[: count - 1]
+                if token_ids[: len(self._opening)] == self._opening
+                else []
+            )
+            return kept + token_ids[len(kept) - count :]
+        kept = (
+            self._closing[: count - 1] if token_ids[-len(self._closing) :] == self._closing else []
+        )
+        return token_ids[: count - len(kept)] + kept
 
     def decode(self, token_ids: list[int]) -> str:
         """As a whole text, with its special tokens."""

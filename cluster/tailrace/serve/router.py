@@ -45,8 +45,7 @@ class Router:
         configure_logging(self._args.log_format, self._args.log_level)
         if cause := (await asyncio.to_thread(current_attempt)).final_cause:
             raise StartupError(cause)
-        engine = checkpoint.engine
-        load_tokenizer = partial(Tokenizer.load, engine.model, engine.revision)
+        load_tokenizer = partial(Tokenizer.of, checkpoint)
         try:
             self._api_key = read_api_key()
             tokenizer = await asyncio.to_thread(retry_transient, load_tokenizer)
@@ -66,7 +65,7 @@ class Router:
             database = Database(
                 args.data_dir, args.response_store_days * _DAY, args.response_store_bytes
             )
-            self._responses = ResponseStore(database, registry, checkpoint.served_names[0])
+            self._responses = ResponseStore(database, registry)
             self._tasks.append(asyncio.create_task(self._responses.sweep_forever()))
         loops = self._replicas.run(), log_load(self._front_end.metrics.registry)
         self._tasks += map(asyncio.create_task, loops)

@@ -2,6 +2,7 @@
 
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
+from tailrace.streaming.answer_start import AnswerStart
 from tailrace.streaming.detokenizer import Detokenizer
 from tailrace.streaming.logprobs_log import LogprobsLog
 from tailrace.streaming.stops import StopMatcher
@@ -30,6 +31,9 @@ class ChoiceLog:
         self._decoder = Detokenizer(tokenizer, params.skip_special_tokens, codes.by_token_id)
         stops = {form for stop in params.stop or () for form in (stop, codes.encode(stop))}
         self._stops = StopMatcher(stops, params.include_stop_str_in_output)
+        self._answer_start = None
+        if stops and request.expected.is_chat:
+            self._answer_start = AnswerStart(request.expected)
         self._is_plain = not params.stop and params.logprobs is None
 
     def decode_all(self) -> None:
@@ -68,13 +72,19 @@ class ChoiceLog:
         """Release whatever was held back."""
         self.decode_all()
         self._add_text(self._decoder.flush())
+        if self._answer_start and self.finish_reason is None:
+            self._add_split_text(*self._answer_start.flush())
         if self.finish_reason is None:
             self.pieces.append(self._stops.flush())
             self.finish_reason = reason
 
     def _add_text(self, piece: str) -> None:
+        before, answer = self._answer_start.split(piece) if self._answer_start else ("", piece)
+        self._add_split_text(before, answer)
+
+    def _add_split_text(self, before: str, answer: str) -> None:
         may_stop = len(self.token_ids) > self._params.min_tokens
-        text, stop = self._stops.push(piece, may_stop=may_stop)
-        self.pieces.append(text)
+        text, stop = self._stops.push(answer, may_stop=may_stop)
+        self.pieces.append(before + text)
         if stop is not None:
             self.finish_reason, self.stop_reason = "stop", self._codes.spell(stop)

@@ -48,6 +48,8 @@ class Collector:
         self._gives_logprobs = request.params.logprobs is not None
         self._gives_prompt_logprobs = request.params.prompt_logprobs is not None
         self.cached_tokens = 0
+        self.pooled = b""
+        """A pooling model's vector, in float32."""
         self._due: set[int] = set()
         self._timers: dict[int, asyncio.TimerHandle] = {}
         self._waiter: asyncio.Future[None] | None = None
@@ -65,7 +67,7 @@ class Collector:
 
     def write(self, index: int, output: SequenceOutput) -> None:
         if index == 0 and not self.logs[0].token_ids:
-            self.cached_tokens = output.cached_tokens
+            self.cached_tokens, self.pooled = output.cached_tokens, output.pooled
         for logprobs in output.prompt_logprobs:
             token_id = self.request.prompt_token_ids[1 + len(self.prompt_logprobs)]
             self.prompt_logprobs.append(token_id, logprobs)

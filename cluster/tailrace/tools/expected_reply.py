@@ -17,3 +17,4 @@ class ExpectedReply(NamedTuple):
     is_answer_open: bool = False
     """The prompt ends inside the answer, past whatever the model writes before one."""
     codes: MarkerCodes = MarkerCodes()
+    is_chat: bool = False

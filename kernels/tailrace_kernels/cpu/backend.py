@@ -7,10 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_kernels.backend import LogprobsTensors, Replay, SamplingTensors, SelectRows
+from tailrace_kernels.backend import (
+    LayerNormWeights,
+    LogprobsTensors,
+    Replay,
+    SamplingTensors,
+    SelectRows,
+    WholeSequences,
+)
 from tailrace_kernels.cache import CacheShape, Rope, precise_cache_dtypes
 from tailrace_kernels.cpu import activation as activations
-from tailrace_kernels.cpu import pointwise, sampling
+from tailrace_kernels.cpu import encoder, pointwise, sampling
 from tailrace_kernels.cpu.cache import PagedCache
 from tailrace_kernels.cpu.experts import CpuExperts
 from tailrace_kernels.cpu.linear import CpuLinear
@@ -125,6 +132,41 @@ class CpuBackend:
             residual=residual, update=update, weight=weight, out=out, width=width, eps=eps
         )
         self._threads.submit(pointwise.add_rms_norm, args)
+        return out
+
+    def add_layer_norm(self, rows: Tensor, update: Tensor, norm: LayerNormWeights) -> Tensor:
+        tokens, width = rows.shape
+        out = self._threads.output(tokens, width)
+        args = encoder.LayerNormArgs(
+            rows=rows,
+            update=update,
+            weight=norm.weight,
+            bias=norm.bias,
+            out=out,
+            width=width,
+            eps=norm.eps,
+        )
+        self._threads.submit(encoder.add_layer_norm, args)
+        return out
+
+    def gelu(self, rows: Tensor) -> None:
+        self._threads.submit(encoder.gelu, encoder.GeluArgs(rows, rows.shape[1]))
+
+    def attend_whole(self, qkv: Tensor, sequences: WholeSequences, heads: int) -> Tensor:
+        width = qkv.shape[1] // 3
+        out = self._threads.output(len(qkv), width)
+        args = encoder.WholeAttentionArgs(
+            qkv=qkv,
+            starts=sequences.starts,
+            out=out,
+            scratch=self._threads.scratch(
+                encoder.scratch_floats(width // heads, sequences.longest)
+            ),
+            sequences=len(sequences.starts) - 1,
+            heads=heads,
+            head_size=width // heads,
+        )
+        self._threads.submit(encoder.attend_whole, args)
         return out
 
     def sample(self, logits: Tensor, params: SamplingTensors) -> Tensor:

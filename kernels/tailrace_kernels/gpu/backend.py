@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tailrace_kernels.cache import CacheDtypes, CacheShape, Rope
 from tailrace_kernels.experts import ExpertsShape, ExpertWeights, Routing
-from tailrace_kernels.gpu import matmul, pointwise, quantized_tilings
+from tailrace_kernels.gpu import encoder, matmul, pointwise, quantized_tilings
 from tailrace_kernels.gpu.cache import PagedCache
 from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.experts import GroupedExperts
@@ -39,6 +39,9 @@ class TritonBackend:
     gate = staticmethod(pointwise.gate)
     rms_norm = staticmethod(pointwise.rms_norm)
     add_rms_norm = staticmethod(pointwise.add_rms_norm)
+    add_layer_norm = staticmethod(encoder.add_layer_norm)
+    gelu = staticmethod(encoder.gelu)
+    attend_whole = staticmethod(encoder.attend_whole)
 
     def __init__(
         self,

@@ -4,8 +4,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tailrace_kernels.backend import LogprobsTensors, SamplingTensors
+from tailrace_kernels.backend import (
+    LayerNormWeights,
+    LogprobsTensors,
+    SamplingTensors,
+    WholeSequences,
+)
 from tailrace_kernels.cache import CacheShape, Rope, precise_cache_dtypes
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import NO_EPILOGUE, Activation, Epilogue
@@ -84,6 +90,22 @@ class ReferenceBackend:
     def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
         residual += update
         return pointwise.rms_norm(residual, weight, eps)
+
+    def add_layer_norm(self, rows: Tensor, update: Tensor, norm: LayerNormWeights) -> Tensor:
+        return functional.layer_norm(
+            rows + update, rows.shape[1:], norm.weight, norm.bias, norm.eps
+        )
+
+    def gelu(self, rows: Tensor) -> None:
+        rows.copy_(functional.gelu(rows))
+
+    def attend_whole(self, qkv: Tensor, sequences: WholeSequences, heads: int) -> Tensor:
+        outputs = []
+        for rows in torch.split(qkv, sequences.starts.diff().tolist()):
+            queries, keys, values = rows.reshape(len(rows), 3, heads, -1).permute(1, 2, 0, 3)
+            scores = queries @ keys.mT / queries.shape[-1] ** 0.5
+            outputs.append((scores.softmax(-1) @ values).transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
 
     def sample(self, logits: Tensor, params: SamplingTensors) -> Tensor:
         row_max, greedy = logits.max(-1, keepdim=True)

@@ -12,6 +12,7 @@ from tailrace_kernels.lora import LoraShape
 from tailrace_kernels.verification import attention, pointwise, sampling
 from tailrace_kernels.verification.attention import AttentionUse
 from tailrace_kernels.verification.delta_net import DeltaNetUse, check_delta_net
+from tailrace_kernels.verification.encoder import EncoderUse, check_encoder
 from tailrace_kernels.verification.experts import check_experts
 from tailrace_kernels.verification.linear import check_linear
 from tailrace_kernels.verification.lora import check_lora
@@ -39,6 +40,8 @@ class KernelUses:
     attention: list[AttentionUse] = field(default_factory=list)
     delta_nets: list[DeltaNetUse] = field(default_factory=list)
     lora: LoraShape | None = None
+    encoder: EncoderUse | None = None
+    samples: bool = True
 
 
 class KernelMismatchError(Exception):
@@ -73,8 +76,14 @@ def _row_checks(verifier: Verifier, uses: KernelUses) -> Iterator[_Check]:
         yield "the RMS norm", partial(pointwise.check_norms, verifier, width)
         check = partial(pointwise.check_elementwise, verifier, width, uses.scales, uses.soft_caps)
         yield "add, scale or soft_cap", check
-    yield "sample", partial(sampling.check_sampling, verifier, uses.vocab_size)
-    yield "compute_logprobs", partial(sampling.check_logprobs, verifier, uses.vocab_size)
+    if uses.encoder:
+        yield (
+            "the encoder's norm, GELU or attention",
+            partial(check_encoder, verifier, uses.encoder),
+        )
+    if uses.samples:
+        yield "sample", partial(sampling.check_sampling, verifier, uses.vocab_size)
+        yield "compute_logprobs", partial(sampling.check_logprobs, verifier, uses.vocab_size)
 
 
 def _cache_checks(verifier: Verifier, uses: KernelUses) -> Iterator[_Check]:

@@ -13,8 +13,8 @@ _ROWS = 3
 
 def check_norms(verifier: Verifier, width: int) -> None:
     weight = verifier.random(width).float()
-    _check(verifier, [width], lambda backend, rows: backend.rms_norm(rows, weight, 1e-5))
-    _check(
+    check_operation(verifier, [width], lambda backend, rows: backend.rms_norm(rows, weight, 1e-5))
+    check_operation(
         verifier,
         [width, width],
         lambda backend, residual, update: backend.add_rms_norm(residual, update, weight, 1e-5),
@@ -24,16 +24,18 @@ def check_norms(verifier: Verifier, width: int) -> None:
 def check_elementwise(
     verifier: Verifier, width: int, scales: bool = True, soft_caps: bool = True
 ) -> None:
-    _check(verifier, [width, width], lambda backend, rows, update: backend.add(rows, update))
+    check_operation(
+        verifier, [width, width], lambda backend, rows, update: backend.add(rows, update)
+    )
     if scales:
-        _check(verifier, [width], lambda backend, rows: backend.scale(rows, 0.22))
+        check_operation(verifier, [width], lambda backend, rows: backend.scale(rows, 0.22))
     if soft_caps:
-        _check(verifier, [width], lambda backend, rows: backend.soft_cap(rows, 1.5))
+        check_operation(verifier, [width], lambda backend, rows: backend.soft_cap(rows, 1.5))
 
 
 def check_gate(verifier: Verifier, width: int, activation: Activation) -> None:
     for gate_width in (width, 1):
-        _check(
+        check_operation(
             verifier,
             [gate_width, width],
             lambda backend, gates, values: backend.gate(gates, values, activation),
@@ -41,12 +43,17 @@ def check_gate(verifier: Verifier, width: int, activation: Activation) -> None:
 
 
 def check_concatenate(verifier: Verifier, widths: tuple[int, ...]) -> None:
-    _check(verifier, list(widths), lambda backend, *parts: backend.concatenate(parts))
+    check_operation(verifier, list(widths), lambda backend, *parts: backend.concatenate(parts))
 
 
-def _check(verifier: Verifier, widths: list[int], operation: Callable[..., Tensor | None]) -> None:
+def check_operation(
+    verifier: Verifier,
+    widths: list[int],
+    operation: Callable[..., Tensor | None],
+    tokens: int = _ROWS,
+) -> None:
     """`operation` takes a backend and an input of each width. Its writes to those count too."""
-    inputs = [verifier.random(_ROWS, width) for width in widths]
+    inputs = [verifier.random(tokens, width) for width in widths]
     exact = [exact_copy(rows) for rows in inputs]
     out = operation(verifier.backend, *inputs)
     if not verifier.use_reference:

@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import io
 import json
+import os
+import pty
 import signal
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from support.api import reciting
+from support.api import last_prompt, reciting
 from support.hosting import hosted
 from support.servers import free_port
 from tailrace import cli
@@ -132,3 +136,28 @@ def test_mistakes_are_told_in_one_line(chat):
         chat("--url", "127.0.0.1:1", "--dtype", "float32")
     with pytest.raises(SystemExit, match="temperature must be"):
         chat("some/model", "--temperature", "-1")
+
+
+def test_a_paste_is_one_message(tiny_parts):
+    ours, theirs = pty.openpty()
+    with reciting(tiny_parts) as api:
+        command = [Path(sys.executable).with_name("tailrace"), "chat", "--url", api.url]
+        with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+
+            def type_after(shown, text):
+                seen = b""
+                while shown not in seen:
+                    seen += os.read(ours, 1)
+                os.write(ours, text)
+
+            try:
+                type_after(b"> ", b"/help\n")
+                type_after(b"/exit", b"one\n\ntwo\nthree")
+                type_after(b"three", b"\n")
+                type_after(b"cat", b"/exit\n")
+                assert process.wait(60) == 0
+            finally:
+                process.kill()
+        assert len(api.engines.add_requests) == 1 and "one\n\ntwo\nthree" in last_prompt(api)
+    os.close(ours)
+    os.close(theirs)

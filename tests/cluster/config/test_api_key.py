@@ -43,11 +43,10 @@ def test_an_open_address_without_a_key_is_warned_of(caplog):
 @pytest.mark.parametrize(
     "line",
     [
-        "serve m --api-key one s3cret",
-        "serve m --api-key s3cret --api-key two",
+        "serve m --api-key one s3cret --port x",
         "serve m --api_key=s3cret --no-such-flag",
         "serve m --api-keys s3cret",
-        "serve m --hf-token=s3cret",
+        "serve m --hf-token=s3cret --no-such-flag",
         "status --api-key s3cret",
         "chat --api-key s3cret",
         "--api-key s3cret serve m",

@@ -15,6 +15,7 @@ from tailrace.config.server_args import ServerArgs
 SECRET = "s3cr3t"
 SWITCHES = [key for key, field in ServerArgs.model_fields.items() if field.annotation is bool]
 OTHER_KEYS = [key for key in ServerArgs.model_fields if key not in SWITCHES]
+JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
 
 
 def build(**arguments):
@@ -28,6 +29,12 @@ def test_no_key_takes_nonsense(key):
         odd += ["", " ", "a\0"]
     if ServerArgs.model_fields[key].default != []:
         odd += [[]]
+    if key == "max_model_len":
+        odd.remove(-1)  # vLLM's word for the default.
+    if key in JSON_OBJECTS:
+        odd = [value for value in odd if value != {"a": 1}]
+    if key == "chat_template":  # Text of any kind. The start reads it.
+        odd = [value for value in odd if value not in (" ", "a\0")]
     for value in odd:
         with pytest.raises(ValueError, match=f"^{key}: [^\n;]+$"):
             build(**{key: value})

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -199,3 +200,33 @@ def test_every_system_message_reaches_the_prompt(walker):
     messages = [{"role": role, "content": f"TEXT{index}"} for index, role in enumerate(roles)]
     prompt = walker.render(messages, tools=TOOLS)
     assert [prompt.count(message["content"]) for message in messages] == [1] * len(roles)
+
+
+def random_conversation(rng):
+    """As OpenAI takes it: in any order, but results follow their calls."""
+    texts, messages = (f"TEXT{number}." for number in range(99)), []
+    for _ in range(rng.randint(1, 6)):
+        kind = rng.choice(["system", "developer", "user", "user", "assistant", "calls", "older"])
+        if kind == "calls":
+            calls = [("edit", {"text": next(texts)}) for _ in range(rng.randint(1, 2))]
+            messages.append(message_with(calls, content=rng.choice([None, next(texts)])))
+            messages += [
+                {"role": "tool", "tool_call_id": f"call_{index}", "content": next(texts)}
+                for index in range(len(calls))
+            ]
+        elif kind == "older":
+            call = {"name": "edit", "arguments": json.dumps({"text": next(texts)})}
+            messages.append({"role": "assistant", "function_call": call})
+            messages.append({"role": "function", "name": "edit", "content": next(texts)})
+        else:
+            messages.append({"role": kind, "content": next(texts) if rng.random() < 0.9 else ""})
+    return messages
+
+
+def test_every_message_of_any_conversation_reaches_the_prompt_once(walker):
+    rng = random.Random(2)
+    for _ in range(int(os.environ.get("TAILRACE_ROUNDS", 40))):
+        messages = random_conversation(rng)
+        prompt = walker.render(messages, tools=rng.choice([None, TOOLS]))
+        given = re.findall(r"TEXT\d+\.", json.dumps(messages))
+        assert sorted(re.findall(r"TEXT\d+\.", prompt)) == sorted(given), (messages, prompt)

@@ -26,6 +26,7 @@ def test_every_kernel_compiles_and_fits_and_none_spills_on_sm_90():
         "qwen3.5-moe",
         "30B-A3B:int4",
         "8B:fp8",
+        "bert-large",
         "--dtypes",
         "bfloat16",
     ]

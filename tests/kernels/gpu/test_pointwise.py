@@ -6,6 +6,7 @@ import torch
 from support.checkpoints import DEVICE
 from tailrace_kernels.gpu.backend import TritonBackend
 from tailrace_kernels.linear import GELU_TANH, SIGMOID, SILU, Activation
+from tailrace_kernels.verification.encoder import EncoderUse, check_encoder
 from tailrace_kernels.verification.pointwise import check_elementwise, check_gate, check_norms
 from tailrace_kernels.verification.verifier import Verifier
 
@@ -59,3 +60,8 @@ def test_a_norm_gives_the_same_bits_on_either_side_of_a_pipelines_cut():
     backend.add(residual, update)
     assert torch.equal(backend.rms_norm(residual, weight, 1e-5), uncut)
     assert torch.equal(backend.add_rms_norm(residual, update * 0, weight, 1e-5), uncut)
+
+
+@pytest.mark.parametrize(("dtype", "head_size"), [(torch.float32, 26), (torch.float16, 32)])
+def test_an_encoders_operations_match_the_reference(dtype, head_size):
+    check_encoder(Verifier(TritonBackend(DEVICE, dtype)), EncoderUse(2, head_size, 1100))

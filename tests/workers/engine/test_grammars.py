@@ -13,7 +13,7 @@ from support.engines import make_engine, run, run_one, run_requests
 from support.servers import wait_until
 from tailrace_kernels.cpu.backend import CpuBackend
 from tailrace_workers.engine import grammar_compiler
-from tailrace_workers.engine.grammars import GrammarMatchers
+from tailrace_workers.engine.constraints import Constraints
 from tailrace_workers.execution import penalties
 from tailrace_workers.protocol.messages import AddRequest, EngineCommands, Sampling, SchedulerStats
 
@@ -105,7 +105,7 @@ def test_the_model_may_end_only_where_the_grammar_can(engine):
 
 
 def test_a_failing_grammar_fails_only_its_sequence(engine, alone, monkeypatch):
-    bitmask, calls = GrammarMatchers.bitmask, []
+    bitmask, calls = Constraints.bitmask, []
 
     def break_the_third(self, sequence_ids):
         calls.extend(sequence_ids)
@@ -113,7 +113,7 @@ def test_a_failing_grammar_fails_only_its_sequence(engine, alone, monkeypatch):
             self.advance(3, [0])
         return bitmask(self, sequence_ids)
 
-    monkeypatch.setattr(GrammarMatchers, "bitmask", break_the_third)
+    monkeypatch.setattr(Constraints, "bitmask", break_the_third)
     prompt, sampling = REQUESTS[0]
     add_requests = [
         AddRequest(0, prompt, [], sampling),

@@ -32,6 +32,7 @@ SETTINGS = [
     {"temperature": 0.7, "logit_bias": ((7, 6.0),), "stop_token_ids": (7,), "min_tokens": 9},
     {"temperature": 1.0, "stop_token_ids": tuple(range(0, 300, 17)), "prompt_logprobs": 1},
     {"temperature": 1.0, "stop_token_ids": (EOS,), "grammar": "start: /([a-c]{2}dog){2,4}/"},
+    {"temperature": 5.0, "allowed_token_ids": (5, 6, 7), "bad_words": ((5, 6), (7, 7, 7))},
 ]
 
 
@@ -191,7 +192,7 @@ def test_what_a_grammar_forces_is_the_draft(tiny):
 def test_a_draft_model_samples_with_the_targets_draws(tiny, tensor, pipeline):
     """Here it is the target itself, so even at a high temperature it is nearly always right."""
     requests = random_requests(random.Random(0))
-    requests = [each._replace(sampling=each.sampling._replace(grammar=None)) for each in requests]
+    requests = [each._replace(sampling=each.sampling.without_constraints()) for each in requests]
     config = {"speculative_config": {"model": str(tiny)}, "dtype": "float32"}
 
     @contextmanager
@@ -206,6 +207,33 @@ def test_a_draft_model_samples_with_the_targets_draws(tiny, tensor, pipeline):
         assert run_requests(engine, requests)[0] == run_requests(plain, requests)[0]
     drafted, accepted = map(sum, zip(*seen, strict=True))
     assert drafted > 30 and accepted >= 0.95 * drafted
+
+
+def test_drafts_beside_long_prefills_stay_within_the_budget(tmp_path):
+    """After a recurrent rollback, a sequence shares a long prompt's step as a short prefill."""
+    model = save_tiny(tmp_path, family="qwen3_5_text", **FAMILY_SAMPLES["qwen3_5_text"])
+    rng, drafter = random.Random(0), KnowingDrafter()
+    drafter.cost, drafter.outputs = 0, [[7] * 99] * 3
+    requests = [(rng.choices(range(3, 300), k=n), Sampling(1)) for n in (400, 400)]
+    with always_drafting(drafter) as seen:
+        engine = make_engine(model, max_num_batched_tokens=32, **NGRAM)
+        outcomes, _ = run(engine, [*requests, ([5] * 3, Sampling(40))])
+    assert seen and len(outcomes[2].token_ids) == 40
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_draft_model_reads_long_prompts_once_and_only_those_that_fit(tmp_path, family):
+    changes = FAMILY_SAMPLES[family] | {"max_position_embeddings": 4096}
+    model, rng = save_tiny(tmp_path, family=family, **changes), random.Random(0)
+    requests = [(rng.choices(range(3, 300), k=1500), Sampling(60)) for _ in range(3)]
+    with always_drafting() as seen:
+        engine = make_engine(model, speculative_config={"model": str(model), "max_model_len": 2048})
+        draft_engine, computed = engine._speculator.drafter._engine, []
+        step = draft_engine.step
+        draft_engine.step = lambda: (computed.append(outputs := step()), outputs)[1]
+        run(engine, requests)
+    assert sum(accepted for _, accepted in seen) > 20
+    assert sum(each.computed_tokens for each in computed) < 2 * 3 * 1500
 
 
 @pytest.fixture(scope="module")

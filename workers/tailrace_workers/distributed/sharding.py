@@ -53,6 +53,8 @@ def _stage_layers(shape: ModelShape, stages: int) -> list[range]:
 
     Earlier stages get the larger shares, since the last also has the LM head.
     """
+    if shape.encoder:
+        return [range(0)]
     allowed, bounds = shape.stage_starts, [len(shape.layers)]
     for stage in reversed(range(stages)):
         even = _split(bounds[0], stage, stage + 1).start

@@ -3,14 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.engine.adapter_reports import AdapterReports
+from tailrace_workers.engine.constraints import Constraints
 from tailrace_workers.engine.grammar_compiler import GrammarCompiler
-from tailrace_workers.engine.grammars import GrammarMatchers
 from tailrace_workers.engine.speculator import Speculator
 from tailrace_workers.engine.validation import validation_error
 from tailrace_workers.execution.launched_step import LaunchedStep
@@ -31,6 +31,9 @@ from tailrace_workers.scheduling.scheduler import Scheduler
 from tailrace_workers.scheduling.sequence import finish_reason
 from tailrace_workers.speculation.choice import make_drafter
 from tailrace_workers.speculation.policy import DraftPolicy
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 _POLL_SECONDS = 0.002  # While all work waits for a grammar or an adapter.
 
@@ -58,7 +61,7 @@ class Engine:
         parallel = parallel or ParallelState(config)
         self._vocab_size = config.shape.vocab_size
         self._compiler = GrammarCompiler(config)
-        self._grammars = GrammarMatchers(self._vocab_size)
+        self._constraints = Constraints(self._vocab_size)
         # The draft model comes first, so that the target's cache takes what memory is left.
         draft_config = config.speculation.draft_model if config.speculation else None
         draft_engine = None
@@ -73,7 +76,7 @@ class Engine:
             max_drafts, arithmetic = config.speculation.max_drafts, self._runner.arithmetic
             policy = DraftPolicy(max_drafts, drafter.cost, config.shape, arithmetic)
             self._speculator = Speculator(
-                drafter, policy, self._scheduler, self._grammars, self._vocab_size
+                drafter, policy, self._scheduler, self._constraints, self._vocab_size
             )
         self._followers = followers
         self._has_lora = config.max_loras > 0
@@ -119,7 +122,7 @@ class Engine:
                 elif request.sampling.grammar is not None:
                     self._compiler.add(request, request.sampling.grammar)
                 else:
-                    self._enqueue(request)
+                    self._enqueue(request, grammar=None)
         for sequence_id in commands.aborts:
             self._remove(sequence_id)
 
@@ -188,8 +191,7 @@ class Engine:
             if error := matcher.exception():
                 self.fail(request.sequence_id, str(error))
             else:
-                self._grammars.add(request.sequence_id, matcher.result())
-                self._enqueue(request)
+                self._enqueue(request, matcher.result())
 
     def _load_adapters(self) -> None:
         """Takes note of the loads that have ended, and starts those that are due."""
@@ -207,12 +209,14 @@ class Engine:
             if self._followers:
                 self._followers.load_adapter(load, self._adapter_reports.add)
 
-    def _enqueue(self, request: AddRequest) -> None:
+    def _enqueue(self, request: AddRequest, grammar: "LLMatcher | None") -> None:
         """A resumed sequence may turn out to be complete already."""
+        if request.sampling.is_constrained:
+            self._constraints.add(request.sequence_id, request.sampling, grammar)
         if token_ids := request.output_token_ids:
             reason = finish_reason(request.sampling, token_ids, len(token_ids))
             so_far = SequenceOutput(request.sequence_id, token_ids, finish_reason=reason)
-            so_far = self._advance_grammar(so_far)
+            so_far = self._advance_constraint(so_far)
             if so_far.finish_reason or so_far.failure:
                 self._outputs.append(so_far._replace(token_ids=[]))
                 return
@@ -229,16 +233,18 @@ class Engine:
                     if token_ids[1:]:
                         self._runner.note_accepted(chunk.req_index, token_ids[1:])
             self._plain_outputs, outputs = self._scheduler.commit(result)
-            self._outputs += map(self._advance_grammar, outputs) if self._grammars else outputs
+            self._outputs += (
+                map(self._advance_constraint, outputs) if self._constraints else outputs
+            )
 
-    def _advance_grammar(self, output: SequenceOutput) -> SequenceOutput:
-        """Feed an output's tokens to its sequence's grammar, if any, which may end the sequence."""
+    def _advance_constraint(self, output: SequenceOutput) -> SequenceOutput:
+        """Feed an output's tokens to its sequence's constraint, if any, which may end it."""
         sequence_id = output.sequence_id
-        if sequence_id not in self._grammars:
+        if sequence_id not in self._constraints:
             return output
         if output.token_ids:
-            is_complete = self._grammars.advance(sequence_id, output.token_ids)
-            if error := self._grammars.error(sequence_id):
+            is_complete = self._constraints.advance(sequence_id, output.token_ids)
+            if error := self._constraints.error(sequence_id):
                 output = SequenceOutput(sequence_id, token_ids=[], failure=error)
             elif is_complete:
                 output = output._replace(finish_reason="stop")
@@ -247,28 +253,28 @@ class Engine:
         return output
 
     def _grammar_masks(self, plan: StepPlan) -> GrammarMasks | None:
-        if not self._grammars or not self._constrained(plan):
+        if not self._constraints or not self._constrained(plan):
             return None
         # Masks need the last step's tokens, which arrive while this step's forward pass runs.
         self._commit()
         constrained = self._constrained(plan)  # Those tokens may have ended some.
         if not constrained:
             return None
-        bitmask = self._grammars.bitmask(list(constrained.values()))
+        bitmask = self._constraints.bitmask(list(constrained.values()))
         for sequence_id in constrained.values():
-            if error := self._grammars.error(sequence_id):
+            if error := self._constraints.error(sequence_id):
                 self.fail(sequence_id, error)
         rows, masks = list(constrained), [bitmask]
         for chunk in plan.chunks:
             # One that has just failed has no masks, and its tokens are dropped.
-            kept = self._grammars.draft_masks.get(constrained.get(chunk.req_index, -1))
+            kept = self._constraints.draft_masks(constrained.get(chunk.req_index, -1))
             if chunk.drafts and kept:
                 rows += chunk.sampled_indices[1:]
                 masks.append(np.stack(kept[: len(chunk.drafts)]))
         return GrammarMasks(rows, np.concatenate(masks) if masks[1:] else bitmask)
 
     def _constrained(self, plan: StepPlan) -> dict[int, int]:
-        """The ids of the sampled sequences that follow a grammar, by `req_index`."""
+        """The ids of the sampled sequences that are constrained, by `req_index`."""
         sampled = plan.decodes.req_indices + [
             each.req_index for each in plan.chunks if each.samples
         ]
@@ -276,10 +282,10 @@ class Engine:
         return {
             req_index: sequence_id
             for req_index, sequence_id in ids.items()
-            if sequence_id is not None and sequence_id in self._grammars
+            if sequence_id is not None and sequence_id in self._constraints
         }
 
     def _remove(self, sequence_id: int) -> None:
         self._scheduler.remove(sequence_id)
         self._compiler.remove(sequence_id)
-        self._grammars.remove(sequence_id)
+        self._constraints.remove(sequence_id)

@@ -102,7 +102,7 @@ def matcher_error(matcher: "LLMatcher") -> str | None:
 def _load_vocabulary(config: EngineConfig) -> "LLTokenizer":
     from llguidance import LLTokenizer
 
-    path = fetch_optional(config.model, config.revision, "tokenizer.json")
+    path = fetch_optional(*config.tokenizer_source, "tokenizer.json")
     if path is None:
         raise FileNotFoundError("it has no tokenizer.json")
     # llguidance tokenises forced text, which must come out neither padded nor cut.
@@ -110,7 +110,7 @@ def _load_vocabulary(config: EngineConfig) -> "LLTokenizer":
     size = config.shape.vocab_size
     # Some tokenizers have added tokens that the model has no embedding for.
     tokenizer["added_tokens"] = [each for each in tokenizer["added_tokens"] if each["id"] < size]
-    eos_token_ids = [token for token in config.eos_token_ids if 0 <= token < size]
+    eos_token_ids = list(config.eos_token_ids)
     return LLTokenizer(json.dumps(tokenizer), n_vocab=size, eos_token=eos_token_ids or None)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
-from tailrace_workers.engine.grammars import GrammarMatchers
+from tailrace_workers.engine.constraints import Constraints
 from tailrace_workers.scheduling.plan import StepPlan, StepResult
 from tailrace_workers.scheduling.scheduler import Scheduler
 from tailrace_workers.scheduling.sequence import Sequence
@@ -12,6 +12,7 @@ from tailrace_workers.speculation.drafter import Drafter
 from tailrace_workers.speculation.policy import Acceptance, DraftPolicy
 
 _TRIAL_INTERVAL = 64  # Steps. A drafter that costs time shows only by a trial that it has improved.
+_OVERLAP_GAIN = 0.1  # Of a step's time. Drafts for a smaller share of the batch would not repay it.
 
 
 @dataclass(slots=True)
@@ -30,13 +31,13 @@ class Speculator:
         drafter: Drafter,
         policy: DraftPolicy,
         scheduler: Scheduler,
-        grammars: GrammarMatchers,
+        constraints: Constraints,
         vocab_size: int,
     ) -> None:
         self.drafter = drafter
         self._policy = policy
         self._scheduler = scheduler
-        self._grammars = grammars
+        self._constraints = constraints
         self._vocab_size = vocab_size
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
 
@@ -46,16 +47,16 @@ class Speculator:
         if self.drafter.follows_every_step or any(each.is_verifying for each in running):
             return True
         candidates = self._candidates()
-        if any(each.id in self._grammars for each in candidates):
+        if any(each.id in self._constraints for each in candidates):
             return True
-        return bool(self._wanted(candidates))
+        return len(self._wanted(candidates)) > _OVERLAP_GAIN * self._load()
 
     def draft(self) -> None:
         candidates = [each for each in self._candidates() if not each.steps_in_flight]
         reserved = len(self._scheduler.running)
         for sequence in candidates:
-            if sequence.id in self._grammars:
-                forced = self._grammars.forced_tokens(sequence.id)[: self._policy.max_drafts]
+            if sequence.id in self._constraints:
+                forced = self._constraints.forced_tokens(sequence.id)[: self._policy.max_drafts]
                 self._give(sequence, forced[: sequence.room_for_drafts(len(forced), reserved)])
             self._records[sequence].is_forced = bool(sequence.drafts)
         counts = {
@@ -99,6 +100,8 @@ class Speculator:
     def _wanted(self, candidates: list[Sequence]) -> dict[Sequence, int]:
         if not self.drafter.cost:
             candidates = self._with_guesses(candidates)
+        elif self._scheduler.has_long_prefill:  # It would leave the drafts no room.
+            return {}
         counts = {}
         for sequence in candidates:
             record = self._records[sequence]
@@ -127,6 +130,6 @@ class Speculator:
         """Up to the first that would end the output, which the step then samples if it is right."""
         stops, size = sequence.stop_token_ids, self._vocab_size
         drafts = list(takewhile(lambda token: token not in stops and 0 <= token < size, drafts))
-        if drafts and sequence.id in self._grammars:
-            drafts = self._grammars.try_drafts(sequence.id, drafts)
+        if drafts and sequence.id in self._constraints:
+            drafts = self._constraints.try_drafts(sequence.id, drafts)
         sequence.set_drafts(drafts)

@@ -21,6 +21,7 @@ from tailrace_workers.protocol.messages import (
 
 if TYPE_CHECKING:  # The benchmarks' scripted engine runs without torch.
     from tailrace_workers.engine.core import Engine
+    from tailrace_workers.engine.encoder import EncoderEngine
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class _RawChoices(msgspec.Struct, array_like=True):
 class StepLoop:
     """A front end that leaves, errs or stops reading loses its own sequences, and no others."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine | EncoderEngine") -> None:
         self.connections: tuple[FrontEndConnection, ...] = ()
         """Replaced whole, so that any thread may read it."""
         self._engine = engine
@@ -163,7 +164,7 @@ class StepLoop:
                     front_end.send_heartbeat(self._engine.stats, is_alone=len(connections) == 1)
 
 
-def serve(engine: "Engine", connection: socket.socket) -> None:
+def serve(engine: "Engine | EncoderEngine", connection: socket.socket) -> None:
     """Step for as long as one front end stays connected, then drop what it left unfinished."""
     loop = StepLoop(engine)
     loop.connect(connection)

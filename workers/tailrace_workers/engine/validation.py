@@ -27,7 +27,10 @@ def validation_error(
     length = len(prompt) + max([sampling.max_tokens, *map(len, outputs)])
     if length > max_length:
         return f"the sequence needs {length} tokens, but this engine holds at most {max_length}"
-    for ids in (prompt, *outputs, [token for token, _ in sampling.logit_bias]):
+    if not all(sampling.bad_words):
+        return "a bad word is empty"
+    biased = [token for token, _ in sampling.logit_bias]
+    for ids in (prompt, *outputs, biased, sampling.allowed_token_ids, *sampling.bad_words):
         if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
             return f"a token id is outside the vocabulary of {vocab_size}"
     if not all(math.isfinite(bias) for _, bias in sampling.logit_bias):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +16,29 @@ PromptLogprobs = list[tuple[int, LogprobsTensors]]
 """Runs of positions, each with its `req_index`."""
 
 
+class Pooled(NamedTuple):
+    req_indices: list[int]
+    vectors: Tensor
+    """float32 [sequences, size]"""
+
+
 class LaunchedStep:
     """Making it only queues the copy. `result` is the one place where the host waits."""
 
     def __init__(
-        self, device: torch.device, sampled: SamplerOutput | None, prompt_logprobs: PromptLogprobs
+        self,
+        device: torch.device,
+        sampled: SamplerOutput | None,
+        prompt_logprobs: PromptLogprobs,
+        pooled: Pooled | None = None,
     ) -> None:
         """After the step's last operation. Waiting for it also paces steps without results."""
         self._sampled = sampled
         self._prompt_req_indices = [req_index for req_index, _ in prompt_logprobs]
         tensors = [sampled.last_sampled, *(sampled.logprobs or ())] if sampled else []
         tensors += (tensor for _, logprobs in prompt_logprobs for tensor in logprobs)
+        self._pooled_req_indices = pooled.req_indices if pooled else []
+        tensors += [pooled.vectors] if pooled else []
         self._downloaded = _download(tensors)
         self._event: Any = None
         if device.type == "cuda":
@@ -46,6 +58,10 @@ class LaunchedStep:
                 )
         for req_index in self._prompt_req_indices:
             result.prompt_logprobs.setdefault(req_index, []).extend(_take_rows(tensors))
+        if req_indices := self._pooled_req_indices:
+            vectors = (row.tobytes() for row in next(tensors).numpy())
+            result.pooled = dict(zip(req_indices, vectors, strict=True))
+            result.tokens = [0] * len(req_indices)  # With max_tokens 0, they are dropped.
         return result
 
 

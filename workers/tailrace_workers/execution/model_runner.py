@@ -16,12 +16,13 @@ from tailrace_workers.execution.eagle_runner import EagleRunner
 from tailrace_workers.execution.forward import ForwardPass
 from tailrace_workers.execution.graphs import Buckets, Graphs, fitting
 from tailrace_workers.execution.input_buffers import BatchSize, InputBuffers
-from tailrace_workers.execution.launched_step import LaunchedStep, PromptLogprobs
+from tailrace_workers.execution.launched_step import LaunchedStep, Pooled, PromptLogprobs
 from tailrace_workers.execution.sampler import GrammarMasks, Sampler
 from tailrace_workers.execution.step_buffer import StepBuffer
 from tailrace_workers.execution.transfer import upload
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.eagle import EagleModel
+from tailrace_workers.models.pooling_head import PoolingHead
 from tailrace_workers.scheduling.plan import Chunk, SchedulerConfig, StepPlan
 
 _PROMPT_LOGITS_ROWS = 128  # Prompt logprobs take logits for this many positions at a time.
@@ -39,6 +40,7 @@ class ForwardOutput(NamedTuple):
     logits: Tensor | None
     """[at least the sampled rows, vocabulary], or None if this rank has nothing to sample."""
     prompt_logprobs: PromptLogprobs
+    pooled: Pooled | None = None
 
 
 class ModelRunner:
@@ -58,6 +60,7 @@ class ModelRunner:
         max_length: int,
         uses_graphs: bool,
         eagle: EagleModel | None = None,
+        pooling_head: PoolingHead | None = None,
     ) -> None:
         """`cache` needs one more block in each of `config.pools`, for padding rows to write to."""
         self.config = config
@@ -76,7 +79,9 @@ class ModelRunner:
         share_tokens = parallel.broadcast_from_leader if self.can_run_ahead else None
         self._inputs = InputBuffers(config, max_length, buffer, backend.device, share_tokens)
         self._sampler: Sampler | None = None
-        if parallel.is_leader:
+        self._is_pooling = model.shape.pooling is not None
+        self._pooling_head = pooling_head
+        if parallel.is_leader and not self._is_pooling:
             self._sampler = Sampler(
                 backend,
                 buffer,
@@ -118,7 +123,7 @@ class ModelRunner:
         captures: list[Callable[[], None]] = []
         for size in reversed(self._buckets.step_sizes()):
             captures.append(partial(capture_layers, size))
-        if self._parallel.is_last_stage:
+        if self._parallel.is_last_stage and not self._is_pooling:
             for rows in reversed(self._buckets.rows):
                 captures.append(partial(capture, self._head_keeping_logits, rows))
                 if not self._always_keeps_logits:
@@ -144,6 +149,7 @@ class ModelRunner:
         """
         req_indices, num_tokens = plan.sampled_req_indices, plan.num_tokens
         has_prompt_logprobs = any(chunk.has_prompt_logprobs for chunk in plan.chunks)
+        has_prompt_logprobs &= not self._is_pooling
         rows, sequences = len(req_indices), plan.num_sequences
         only_decodes = num_tokens == rows == sequences
         graph = None if has_prompt_logprobs else self._buckets.step_size(num_tokens, only_decodes)
@@ -163,6 +169,8 @@ class ModelRunner:
             hidden_states = self._graph_output[:num_tokens] if graph else self._pass.run(size)
             self._parallel.send_next_stage(hidden_states)
             return ForwardOutput(logits=None, prompt_logprobs=[])
+        if graph and self._is_pooling:
+            return self._pool(self._graph_output[:rows], req_indices)
         if graph:
             return ForwardOutput(self._replay_head(rows), prompt_logprobs=[])
 
@@ -176,6 +184,8 @@ class ModelRunner:
         else:
             # With nothing to sample, one row spares the kernels an empty input.
             hidden_states = self._pass.run(size, self._inputs.logits_indices(max(rows, 1)))
+        if self._is_pooling:
+            return self._pool(hidden_states, req_indices)
         return ForwardOutput(self._run_head(hidden_states) if rows else None, prompt_logprobs)
 
     def sample(self, output: ForwardOutput, masks: GrammarMasks | None) -> LaunchedStep:
@@ -183,12 +193,18 @@ class ModelRunner:
         sampled = None
         if self._sampler and output.logits is not None:
             sampled = self._sampler.finish(output.logits, masks)
-        return LaunchedStep(self.backend.device, sampled, output.prompt_logprobs)
+        return LaunchedStep(self.backend.device, sampled, output.prompt_logprobs, output.pooled)
 
     def note_accepted(self, req_index: int, token_ids: list[int]) -> None:
         """The tokens after the first, of a chunk with drafts. Penalties count them."""
         assert self._sampler
         self._sampler.count_tokens(req_index, token_ids)
+
+    def _pool(self, hidden_states: Tensor, req_indices: list[int]) -> ForwardOutput:
+        """A decoder pools its last token, whose row would otherwise be sampled from."""
+        if not (self._pooling_head and req_indices):
+            return ForwardOutput(logits=None, prompt_logprobs=[])
+        return ForwardOutput(None, [], Pooled(req_indices, self._pooling_head(hidden_states)))
 
     def _load_inputs(self, plan: StepPlan, size: BatchSize, sampled_req_indices: list[int]) -> None:
         positions = self._inputs.write_step(plan, size)

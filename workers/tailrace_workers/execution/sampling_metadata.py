@@ -43,7 +43,7 @@ class SamplingMetadata:
 
         is_short = rows["min_length"] > positions
         (self._short_rows,) = is_short.nonzero()
-        is_adjusted = is_short | rows["has_logit_bias"] | rows["has_grammar"]
+        is_adjusted = is_short | rows["has_logit_bias"] | rows["is_constrained"]
         (penalised,) = rows["has_penalties"].nonzero()
         (others,) = (is_adjusted & ~rows["has_penalties"]).nonzero()
         self.num_penalised = len(penalised)
@@ -111,7 +111,7 @@ class SamplingMetadata:
         token_ids, values = np.concatenate(by_row).T
         indices = biased.repeat([len(each) for each in by_row]) * width + token_ids.astype(np.int64)
         self.biases = buffer.bias_indices.put(indices), buffer.biases.put(values)
-        has_only_biases = not self.num_penalised and not rows["has_grammar"].any()
+        has_only_biases = not self.num_penalised and not rows["is_constrained"].any()
         if size and has_only_biases and len(values) <= bias_capacity(size):
             self.biased_graph = size
             buffer.bias_indices.pad(bias_capacity(size), 0)

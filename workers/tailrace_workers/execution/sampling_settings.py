@@ -28,7 +28,7 @@ _COLUMNS = np.dtype(
         ("logprobs", np.int32),
         ("has_penalties", bool),
         ("has_logit_bias", bool),
-        ("has_grammar", bool),
+        ("is_constrained", bool),
     ],
     align=True,
 )
@@ -73,7 +73,7 @@ class SamplingSettings:
         )
         settings["has_penalties"] = has_penalties(sampling)
         settings["has_logit_bias"] = bool(sampling.logit_bias)
-        settings["has_grammar"] = request.has_grammar
+        settings["is_constrained"] = request.is_constrained
         if sampling.logit_bias or min_tokens:
             self.biases[req_index] = self._biases_of(sampling)
 

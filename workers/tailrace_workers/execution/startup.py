@@ -30,6 +30,7 @@ from tailrace_workers.execution.weight_source import open_weights
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.layers import ModelContext
 from tailrace_workers.models.lora import ModelAdapters
+from tailrace_workers.models.pooling_head import PoolingHead
 from tailrace_workers.models.rope import rope_tables
 from tailrace_workers.models.weights import Weights
 from tailrace_workers.progress_bar import LoggedProgressBar
@@ -79,7 +80,7 @@ def load_kernels_ahead(config: EngineConfig, rank: int) -> None:
         if config.max_loras:
             uses.lora = LoraShape((LoraLayer(inputs=1, widths=(1,)),), slots=1, max_rank=1)
             uses.gates.append((1, SILU))
-        _launch_kernels(backend, config, uses, compare=False)
+        launch_kernels(backend, config, uses, compare=False)
 
 
 def _start_runner(
@@ -117,6 +118,9 @@ def _start_runner(
     if adapters:
         uses.lora = adapters.shape
         _allocate_adapters(adapters, backend, parallel)
+    pooling_head = None
+    if config.shape.pooling and parallel.is_leader:
+        pooling_head = PoolingHead(config, backend, weights, uses)
     eagle, all_uses = None, [uses]
     if head:
         tokens = hardware.largest_token_budget(config, device)
@@ -130,7 +134,7 @@ def _start_runner(
         phase = "loading the kernels" if is_checked else "checking the kernels"
         progress.begin(phase, may_spin=on_gpu)
         for each in all_uses:
-            _launch_kernels(backend, config, each, compare=not is_checked)
+            launch_kernels(backend, config, each, compare=not is_checked)
         record.add(kernels_checked=1)
     progress.begin(_WAITING, may_spin=True)
     parallel.barrier("loaded")  # So that no rank is inside a collective when another fails.
@@ -146,7 +150,15 @@ def _start_runner(
         if config.prefault_kv_cache:
             cache.prefault()
         return ModelRunner(
-            model, backend, parallel, cache, scheduling, max_length, uses_graphs, eagle
+            model,
+            backend,
+            parallel,
+            cache,
+            scheduling,
+            max_length,
+            uses_graphs,
+            eagle,
+            pooling_head,
         )
 
     capture_graphs = partial(_capture_graphs, progress=progress, quiet=not parallel.is_leader)
@@ -218,9 +230,7 @@ def _choose_dtype(config: EngineConfig, weights: Weights, parallel: ParallelStat
     return _DTYPES_BY_RANGE[parallel.min_over_ranks("dtype", own)]
 
 
-def _launch_kernels(
-    backend: Backend, config: EngineConfig, uses: KernelUses, compare: bool
-) -> None:
+def launch_kernels(backend: Backend, config: EngineConfig, uses: KernelUses, compare: bool) -> None:
     """Every variant, so that none is compiled or loaded while serving."""
     if backend.name == "reference":
         return

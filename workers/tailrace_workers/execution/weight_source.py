@@ -27,7 +27,13 @@ def open_weights(
         is_needed = partial(is_in_stage, config.shape, shard.layers)
         gpu = device if device.type == "cuda" else None
         files = SafetensorsWeights(
-            config.model, config.revision, is_needed, gpu, on_read, config.shape.renames
+            config.model,
+            config.revision,
+            is_needed,
+            gpu,
+            on_read,
+            config.shape.renames,
+            config.download_dir,
         )
         weights = QuantizedCheckpoint(files, stored_as) if stored_as else files
     return NarrowedWeights(weights, config.quantization) if config.quantization else weights

@@ -52,7 +52,8 @@ class Decoder:
         self._norm = None
         if parallel.is_last_stage:
             weight = context.norm_weight("model.norm", shape.hidden_size)
-            self._norm = RMSNorm(context, weight * shape.logits_scale)  # The head has no bias.
+            # The output head has no bias, so its scale can come first.
+            self._norm = RMSNorm(context, weight * (1 if shape.pooling else shape.logits_scale))
         self._layers = []
         bar = LoggedProgressBar(
             desc="Loading weights", total=len(indices), unit="layer", quiet=not parallel.is_leader
@@ -76,7 +77,7 @@ class Decoder:
             if per_layer := shape.per_layer_embeddings:
                 load = partial(LayerEmbedding, context, per_layer)
                 self._layer_embeddings = [load(index) for index in range(len(shape.layers))]
-        if parallel.is_last_stage:
+        if parallel.is_last_stage and not shape.pooling:
             # Some fine-tunes claim tied embeddings, yet ship a head that was trained apart.
             is_tied = shape.tied_embeddings and not weights.has(_LM_HEAD)
             axes = vocabulary, shape.hidden_size

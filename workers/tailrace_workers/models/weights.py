@@ -98,7 +98,7 @@ def is_in_stage(shape: ModelShape, layers: range, name: str) -> bool:
         return is_first or (is_last and shape.tied_embeddings)
     if name.startswith(("model.embed_tokens_per_layer.", "model.per_layer_")):
         return is_first
-    return is_last and name.startswith(("model.norm.", "lm_head."))
+    return is_last and name.startswith(("model.norm.", "lm_head.", "score."))
 
 
 class _StoredTensor(NamedTuple):
@@ -117,6 +117,7 @@ class SafetensorsWeights:
         gpu: torch.device | None = None,
         on_read: Callable[[], None] = lambda: None,
         renames: Sequence[tuple[str, str]] = (),
+        cache_dir: str | None = None,
     ) -> None:
         """Fetches the shards of the needed tensors at once. Any other is fetched if it is read.
 
@@ -128,6 +129,7 @@ class SafetensorsWeights:
         self._model = model
         self._revision = revision
         self._renames = renames
+        self._cache_dir = cache_dir
         self._tensors: dict[str, _StoredTensor] = {}
         self._layer_elements: Counter[torch.dtype] = Counter()
         self._index = self._read_index()
@@ -203,9 +205,9 @@ class SafetensorsWeights:
         """Each tensor's shard. Empty if the checkpoint is one file."""
         source = self._model, self._revision
         # The cache is asked first: the Hub may be away, or want a token even to say what it lacks.
-        if checkpoint_files.find_local(*source, WEIGHTS_FILE):
+        if checkpoint_files.find_local(*source, WEIGHTS_FILE, self._cache_dir):
             return {}
-        index = checkpoint_files.find_local(*source, WEIGHTS_INDEX)
+        index = checkpoint_files.find_local(*source, WEIGHTS_INDEX, self._cache_dir)
         if index is None:
             if self._fetch_all([WEIGHTS_FILE]) != [None]:
                 return {}
@@ -238,7 +240,9 @@ class SafetensorsWeights:
                         self._layer_elements[_FLOAT_TYPES[kind]] += math.prod(shape)
 
     def _fetch_all(self, names: list[str]) -> list[Path | None]:
-        return checkpoint_files.fetch_all(self._model, self._revision, names, LoggedProgressBar)
+        return checkpoint_files.fetch_all(
+            self._model, self._revision, names, LoggedProgressBar, self._cache_dir
+        )
 
 
 @contextmanager

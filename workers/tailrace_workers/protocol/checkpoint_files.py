@@ -28,7 +28,13 @@ _DOWNLOAD_STALL_SECONDS = 900
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
 
 
-def fetch(model: str, revision: str | None, name: str, progress_bar: Any = None) -> Path | None:
+def fetch(
+    model: str,
+    revision: str | None,
+    name: str,
+    progress_bar: Any = None,
+    cache_dir: str | None = None,
+) -> Path | None:
     """The local path of a file, which it downloads if need be. None if there is no such file.
 
     Raises StartupError: a TransientStartupError if the Hub may answer later.
@@ -38,10 +44,14 @@ def fetch(model: str, revision: str | None, name: str, progress_bar: Any = None)
     try:
         if revision and REGEX_COMMIT_HASH.fullmatch(revision):
             # What the cache knows of a commit, a file's absence included, cannot be out of date.
-            known = try_to_load_from_cache(model, name, revision=revision)
+            known = try_to_load_from_cache(model, name, cache_dir, revision)
             if known is not None:
                 return Path(known) if isinstance(known, str) else None
-        return Path(hf_hub_download(model, name, revision=revision, tqdm_class=progress_bar))
+        return Path(
+            hf_hub_download(
+                model, name, revision=revision, cache_dir=cache_dir, tqdm_class=progress_bar
+            )
+        )
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:
@@ -68,7 +78,11 @@ def fetch_optional(
 
 
 def fetch_all(
-    model: str, revision: str | None, names: Sequence[str], progress_bar: Any
+    model: str,
+    revision: str | None,
+    names: Sequence[str],
+    progress_bar: Any,
+    cache_dir: str | None = None,
 ) -> list[Path | None]:
     """`fetch` for several large files at once.
 
@@ -78,11 +92,13 @@ def fetch_all(
         return [find_local(model, revision, name) for name in names]
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS, "download")
     try:
-        downloads = [pool.submit(fetch, model, revision, name, progress_bar) for name in names]
+        downloads = [
+            pool.submit(fetch, model, revision, name, progress_bar, cache_dir) for name in names
+        ]
         sizes, changed_at = None, time.monotonic()
         # After a failure the others go on, so that the next attempt finds them in the cache.
         while wait(downloads, _POLL_SECONDS).not_done:
-            if sizes != (sizes := _cached_sizes(model)):
+            if sizes != (sizes := _cached_sizes(model, cache_dir)):
                 changed_at = time.monotonic()
             elif time.monotonic() - changed_at > _DOWNLOAD_STALL_SECONDS:
                 raise TransientStartupError(
@@ -93,11 +109,13 @@ def fetch_all(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def find_local(model: str, revision: str | None, name: str) -> Path | None:
+def find_local(
+    model: str, revision: str | None, name: str, cache_dir: str | None = None
+) -> Path | None:
     """A file of the folder or of the Hub's cache. It never asks the Hub."""
     if Path(model).is_dir():
         return Path(model, name) if Path(model, name).is_file() else None
-    cached = try_to_load_from_cache(model, name, revision=revision)
+    cached = try_to_load_from_cache(model, name, cache_dir, revision)
     return Path(cached) if isinstance(cached, str) else None
 
 
@@ -172,11 +190,11 @@ def _one_line(cause: object) -> str:
     return " ".join(str(cause).split()) or type(cause).__name__
 
 
-def _cached_sizes(model: str) -> dict[str, int]:
+def _cached_sizes(model: str, cache_dir: str | None) -> dict[str, int]:
     """Those of partial files too, so it also follows a download that another process leads."""
     repository = repo_folder_name(repo_id=model, repo_type="model")
     sizes = {}
-    for path in Path(constants.HF_HUB_CACHE, repository).glob("blobs/*"):
+    for path in Path(cache_dir or constants.HF_HUB_CACHE, repository).glob("blobs/*"):
         with contextlib.suppress(OSError):  # A finished file is renamed.
             sizes[path.name] = path.stat().st_blocks
     return sizes

@@ -70,7 +70,7 @@ class EngineConfig:
     prefault_kv_cache: bool = False
     """Page a CPU's KV cache in ahead of its use, as a server should."""
     eos_token_ids: tuple[int, ...] = ()
-    """The tokens that may end an output where its grammar could also go on."""
+    """The tokens that end an output, the tokenizer's included."""
     quantization: str | None = None
     """fp8, int8 or int4 narrows 16-bit weights as they load. `shape` says how they are stored."""
     kv_cache_dtype: str = "auto"
@@ -79,6 +79,9 @@ class EngineConfig:
     """The adapters that one step can use. 0 turns LoRA off."""
     max_lora_rank: int = 16
     speculation: Speculation | None = None
+    tokenizer_source: tuple[str, str | None] = ("", None)
+    """A folder or repository, and its commit."""
+    download_dir: str | None = None
 
     @property
     def ranks(self) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 """Raise it with any change to a message: in a redeploy, a new router may meet an old leader."""
 
 SEQUENCE_IDS_PER_CONNECTION = 2**40
@@ -53,6 +53,18 @@ class Sampling(NamedTuple):
     prompt_logprobs: Annotated[int | None, Range(0)] = None
     grammar: str | None = None
     """In llguidance's form."""
+    allowed_token_ids: tuple[int, ...] = ()
+    """Empty allows all."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """The last token of each is forbidden where the output ends in its others."""
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether each of its tokens needs a mask."""
+        return self.grammar is not None or bool(self.allowed_token_ids or self.bad_words)
+
+    def without_constraints(self) -> "Sampling":
+        return self._replace(grammar=None, allowed_token_ids=(), bad_words=())
 
 
 class Adapter(NamedTuple):
@@ -100,6 +112,8 @@ class AddChoices(NamedTuple):
     """Only sequences with the same salt share cached blocks."""
     adapter: Adapter | None = None
     """Likewise for its digest. The engine loads it on first use."""
+    second_segment: int | None = None
+    """For an encoder that reads a pair of texts: the position at which the second begins."""
 
     def split(self) -> Iterator[AddRequest]:
         """All get the same `prompt_token_ids` object, so the scheduler hashes it once."""
@@ -150,6 +164,8 @@ class SequenceOutput(NamedTuple):
     """Why the engine gave this sequence up."""
     num_drafts: int = 0
     """Those that the step verified. All of `token_ids` but the last were among them."""
+    pooled: bytes = b""
+    """A pooling model's only output: a vector of float32."""
 
 
 class PlainOutputs(NamedTuple):

@@ -213,6 +213,43 @@ class PerLayerEmbeddings:
 
 
 @dataclass(frozen=True)
+class EncoderSpec:
+    """BERT's layers, which see a whole input at once and have a layer norm after each sum."""
+
+    layers: int
+    heads: int
+    units: int
+    positions: int
+    first_position: int
+    segments: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class DenseSpec:
+    """A linear layer after the pooling."""
+
+    module: str
+    outputs: int
+    bias: bool
+    tanh: bool = False
+    file: str | None = None
+    """Where sentence-transformers keeps it, if it is not among the model's weights."""
+
+
+@dataclass(frozen=True)
+class PoolingSpec:
+    """How an input's hidden states become one vector: an embedding, or a score."""
+
+    kind: Literal["CLS", "MEAN", "MAX", "LAST"]
+    head: tuple[DenseSpec, ...] = ()
+    is_score: bool = False
+    has_activation: bool = True
+    """By default, an embedding is normalised, and a score goes through a sigmoid."""
+    lowercases: bool = False
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """All that a family says of a checkpoint, from which the engine builds the model."""
 
@@ -232,10 +269,25 @@ class ModelShape:
     """With trained weights, the residual outgrows float16's range."""
     per_layer_embeddings: PerLayerEmbeddings | None = None
     renames: tuple[tuple[str, str], ...] = ()
-    """Parts of stored tensors' names, and what the engine calls them. They apply in order."""
+    """Parts of stored tensors' names, and what the engine calls them. They apply in order.
+
+    `^` is the start of a name.
+    """
     quantization: Quantization | None = None
     skipped_inputs: tuple[str, ...] = ()
     """Such as "images": what a multimodal checkpoint has an encoder for, which is not loaded."""
+    encoder: EncoderSpec | None = None
+    """In place of `decoder_layers`."""
+    pooling: PoolingSpec | None = None
+    """In place of the output head."""
+
+    @property
+    def pooled_size(self) -> int:
+        return (
+            self.pooling.head[-1].outputs
+            if self.pooling and self.pooling.head
+            else self.hidden_size
+        )
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:
@@ -272,7 +324,7 @@ class ModelShape:
 
 def engine_name(stored: str, renames: Sequence[tuple[str, str]]) -> str:
     """A tensor's name here. Multimodal checkpoints nest the text model in several ways."""
-    name = _TEXT_MODEL.sub("model.", stored).replace("model.lm_head.", "lm_head.")
+    name = "^" + _TEXT_MODEL.sub("model.", stored).replace("model.lm_head.", "lm_head.")
     for old, new in renames:
         name = name.replace(old, new)
-    return name
+    return name.removeprefix("^")

@@ -87,8 +87,8 @@ class NewRequest(NamedTuple):
     sampling: Sampling
     start: int = 0
     """The prompt's tokens before it are in the KV cache, and no penalty needs them."""
-    has_grammar: bool = False
-    """`sampling` comes without it."""
+    is_constrained: bool = False
+    """`sampling` comes without its constraints."""
     adapter_slot: int | None = None
 
 
@@ -200,3 +200,4 @@ class StepResult:
     """For the plan's `sampled_req_indices`."""
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    pooled: dict[int, bytes] = field(default_factory=dict)

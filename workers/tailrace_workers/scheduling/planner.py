@@ -136,7 +136,7 @@ class StepPlanner:
             return self._schedule_prefill(sequence)
         if not self._grow(sequence):
             return False
-        self._add_chunk(sequence, 1)
+        self._add_chunk(sequence, 1, self._tokens_left)
         self._sequences_left -= 1
         return True
 
@@ -255,17 +255,19 @@ class StepPlanner:
             work = self._work(sequence, tokens)
         # What a cut chunk leaves is less than one of its tokens.
         budget.work = budget.work - work if tokens == sequence.remaining else 0
+        tokens = self._add_chunk(sequence, tokens, budget.tokens)
         budget.tokens -= tokens
-        self._add_chunk(sequence, tokens)
         return tokens, work
 
-    def _add_chunk(self, sequence: Sequence, tokens: int) -> None:
+    def _add_chunk(self, sequence: Sequence, tokens: int, limit: int) -> int:
+        """Returns its tokens, which with its drafts are at most `limit`."""
         # Drafts leave a token for every other running sequence.
-        spare = self._tokens_left - tokens - len(self._running.ordered) + 1
+        spare = min(self._tokens_left - len(self._running.ordered) + 1, limit) - tokens
         chunk = sequence.take_chunk(tokens, self._draft_indices[: max(spare, 0)])
         self._draft_indices = self._draft_indices[len(chunk.drafts) :]
         self._plan.chunks.append(chunk)
         self._tokens_left -= chunk.num_tokens
+        return chunk.num_tokens
 
     def _budget(self, tokens: int) -> _Budget:
         return _Budget(tokens, tokens * self._config.cost.max_work_per_token)

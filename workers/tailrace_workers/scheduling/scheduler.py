@@ -65,6 +65,10 @@ class Scheduler:
         return bool(self._running.by_req_index or self._waiting)
 
     @property
+    def has_long_prefill(self) -> bool:
+        return any(each.remaining > self._config.token_budget for each in self._running.ordered)
+
+    @property
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
             running=len(self._running.ordered),
@@ -101,7 +105,7 @@ class Scheduler:
             sampling=sampling,
             pending_logprobs=range(0 if sampling.prompt_logprobs is None else prompt_length - 1),
             stop_token_ids=sampling.stop_token_ids,
-            has_plain_outputs=sampling.logprobs is None and sampling.grammar is None,
+            has_plain_outputs=sampling.logprobs is None and not sampling.is_constrained,
             length=length,
             num_known=length,
             adapter=request.adapter,
@@ -233,6 +237,8 @@ class Scheduler:
         has_logprobs = token_ids and req_index in result.logprobs
         logprobs = (result.logprobs[req_index],) if has_logprobs else ()
         cached_tokens = sequence.cached_tokens or 0
+        if pooled := result.pooled.get(req_index):
+            return SequenceOutput(sequence.id, [], (), (), cached_tokens, "stop", pooled=pooled)
         return SequenceOutput(
             sequence.id, token_ids, logprobs, prompt_logprobs, cached_tokens, reason
         )

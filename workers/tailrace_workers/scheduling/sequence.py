@@ -32,7 +32,7 @@ class Sequence:
     stop_token_ids: tuple[int, ...]
     """Those of `sampling`, which every token is checked against. A slot is quicker to read."""
     has_plain_outputs: bool
-    """Its tokens come without logprobs, and no grammar follows them."""
+    """Its tokens come without logprobs, and need no masks."""
     num_known: int
     """Tokens of the prompt and of `output_token_ids`."""
     length: int
@@ -143,14 +143,14 @@ class Sequence:
         """Without what the runner has no use for, since it is sent to every rank."""
         needs_prompt = self.sampling.repetition_penalty != 1
         start = 0 if needs_prompt else min(self.computed, self.prompt_length)
-        has_grammar = self.sampling.grammar is not None
+        is_constrained = self.sampling.is_constrained
         return NewRequest(
             req_index=self.req_index,
             token_ids=self.token_ids(start, self.length),
             prompt_length=self.prompt_length,
-            sampling=self.sampling._replace(grammar=None) if has_grammar else self.sampling,
+            sampling=self.sampling.without_constraints() if is_constrained else self.sampling,
             start=start,
-            has_grammar=has_grammar,
+            is_constrained=is_constrained,
             adapter_slot=self.adapter_slot,
         )
 

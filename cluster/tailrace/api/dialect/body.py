@@ -19,6 +19,7 @@ _CHAT_ONLY: NeutralValues = {
     "prompt_logprobs": (),
     "response_format": (),
     "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
 }
 """These are refused, unless they have a value that changes nothing."""
 _TRANSLATED = {

@@ -117,8 +117,8 @@ class _ChatFormatter:
         positions = range(start, start + len(output.token_ids))
         self._formatted_positions[output.index] = positions.stop
         log = collector.logs[output.index].logprobs
-        count = self._body.top_logprobs
-        return await logprobs.for_chat(self._tokenizer, log, positions, count, self._pacer)
+        count, as_ids = self._body.top_logprobs, self._body.return_tokens_as_token_ids
+        return await logprobs.for_chat(self._tokenizer, log, positions, count, self._pacer, as_ids)
 
     def _choice(self, output: CompletionOutput, parser: ReplyParser, delta: Json) -> Json:
         reason = output.finish_reason

@@ -148,10 +148,13 @@ class _CompletionFormatter:
         prefix = self._prefixes[prompt_index]
         self._begun.add(index)
         if self._params.logprobs is not None:
-            self._logprobs[index] = CompletionLogprobs(
-                self._tokenizer, self._pacer, self._params.skip_special_tokens, len(prefix.text)
-            )
+            skips = self._params.skip_special_tokens
+            self._logprobs[index] = self._new_logprobs(skips, offset=len(prefix.text))
         return prefix
+
+    def _new_logprobs(self, skip_special_tokens: bool, offset: int) -> CompletionLogprobs:
+        as_ids = self._body.return_tokens_as_token_ids
+        return CompletionLogprobs(self._tokenizer, self._pacer, skip_special_tokens, offset, as_ids)
 
     async def _prefix(self, collector: Collector) -> _ChoicePrefix:
         token_ids = collector.request.prompt_token_ids
@@ -167,9 +170,7 @@ class _CompletionFormatter:
         if self._params.logprobs is None:
             return _ChoicePrefix(fields, text, logprobs={})
         has_added_bos = not text.encode().startswith(self._tokenizer.token_bytes(token_ids[0]))
-        logprobs = CompletionLogprobs(
-            self._tokenizer, self._pacer, skip_special_tokens=has_added_bos, offset=0
-        )
+        logprobs = self._new_logprobs(skip_special_tokens=has_added_bos, offset=0)
         return _ChoicePrefix(fields, text, await logprobs.format_prompt(token_ids[0], log))
 
     async def _decode(self, token_ids: list[int]) -> str:

@@ -36,11 +36,16 @@ class _JsonArray:
 
 
 async def for_chat(
-    tokenizer: Tokenizer, log: LogprobsLog, positions: Iterable[int], count: int, pacer: Pacer
+    tokenizer: Tokenizer,
+    log: LogprobsLog,
+    positions: Iterable[int],
+    count: int,
+    pacer: Pacer,
+    as_ids: bool = False,
 ) -> dict[str, Any]:
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         return {
-            "token": tokenizer.token_text(token_id),
+            "token": f"token_id:{token_id}" if as_ids else tokenizer.token_text(token_id),
             "logprob": max(_LOWEST, logprob),
             "bytes": list(tokenizer.token_bytes(token_id)),
         }
@@ -75,13 +80,19 @@ class CompletionLogprobs:
     """Formats one choice, chunk after chunk, with offsets into the text of all chunks."""
 
     def __init__(
-        self, tokenizer: Tokenizer, pacer: Pacer, skip_special_tokens: bool, offset: int
+        self,
+        tokenizer: Tokenizer,
+        pacer: Pacer,
+        skip_special_tokens: bool,
+        offset: int,
+        as_ids: bool,
     ) -> None:
         self._tokenizer = tokenizer
         self._pacer = pacer
         self._decoder = Detokenizer(tokenizer, skip_special_tokens)
         self._offset = offset
         self._position = 0
+        self._as_ids = as_ids
 
     async def format_prompt(self, first_token_id: int, log: LogprobsLog) -> Columns:
         """The first token has no logprob."""
@@ -117,6 +128,8 @@ class CompletionLogprobs:
 
     def _name(self, token_id: int) -> str:
         """Parts of characters get distinct names, since names are keys here."""
+        if self._as_ids:
+            return f"token_id:{token_id}"
         token_bytes = self._tokenizer.token_bytes(token_id)
         try:
             return token_bytes.decode()

@@ -27,18 +27,10 @@ _TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 NeutralValues = dict[str, tuple[object, ...]]
 _NEUTRAL_VALUES: NeutralValues = {
-    "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "chat_template": (),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "guided_choice": (),
-    "guided_decoding_backend": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_whitespace_pattern": (),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
@@ -47,11 +39,9 @@ _NEUTRAL_VALUES: NeutralValues = {
     "repetition_detection": (),
     "return_prompt_text": (False,),
     "return_token_offsets": (False,),
-    "return_tokens_as_token_ids": (False,),
     "structural_tag": (),
     "suffix": ("",),
     "thinking_token_budget": (),
-    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "watermarking": (False,),
     "web_search_options": (),
@@ -92,8 +82,7 @@ def validate_body(fields: object, schema: type[BodyT]) -> BodyT:
             raise InvalidRequestError(TOO_DEEP)
         for name, neutral in schema.neutral_values(fields).items():
             if fields.get(name) not in (None, *neutral):
-                hint = "; use structured_outputs" if name.startswith("guided_") else ""
-                raise InvalidRequestError(f"{name} is not supported{hint}", name)
+                raise InvalidRequestError(f"{name} is not supported", name)
     return schema.from_body(fields)
 
 
@@ -155,6 +144,14 @@ class GenerationBody(Body):
     stream_interval: Annotated[int | None, documented_as(_AtLeastOne)] = None
     """The same as `stream_n`."""
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    """In logprobs, name each token `token_id:123`."""
+    guided_json: Annotated[Any, documented_as(str | dict[str, Any] | None)] = None
+    """Each `guided_` field is the older form of a key of `structured_outputs`."""
+    guided_regex: str | None = None
+    guided_choice: Annotated[Any, documented_as(list[str] | None)] = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     priority: Annotated[int, documented_as(Priority)] = 0
     """Lower goes first."""
     cache_salt: Annotated[str | None, documented_as(CacheSalt)] = None
@@ -168,13 +165,25 @@ class GenerationBody(Body):
 
     def sampling_params(self) -> SamplingParams:
         settings = self._sampling_settings()
-        if self.response_format and (output := self.response_format.structured_outputs()):
-            if "structured_outputs" in settings:
-                message = "give response_format or structured_outputs, not both"
+        guided = {name.removeprefix("guided_"): getattr(self, name) for name in self._guided()}
+        for output in (self.response_format and self.response_format.structured_outputs(), guided):
+            if output and "structured_outputs" in settings:
+                message = "give only one of response_format, structured_outputs and guided_ fields"
                 raise InvalidRequestError(message, "structured_outputs")
-            settings["structured_outputs"] = output
+            if output:
+                settings["structured_outputs"] = output
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**settings, output_kind=kind)
+
+    @property
+    def format_field(self) -> str:
+        """The name under which the caller gave its structured output."""
+        if "structured_outputs" in self.model_fields_set:
+            return "structured_outputs"
+        return min(self._guided(), default="response_format")
+
+    def _guided(self) -> list[str]:
+        return [name for name in self.model_fields_set if name.startswith("guided_")]
 
     def streaming_params(self) -> StreamingParams:
         settings = self._given_fields_of(StreamingParams)

@@ -6,14 +6,12 @@ from tailrace.api.openai.schemas import DetokenizeBody, TokenizeBody
 from tailrace.errors import InvalidRequestError
 from tailrace.frontend.core import FrontEnd
 from tailrace.inputs.chat import Chat
-from tailrace.inputs.processor import Prompt, max_characters
-
-MAX_TOKENS = 2**18
+from tailrace.inputs.processor import Prompt, max_characters, uncut_limit
 
 
 def _limit(builder: RequestBuilder) -> int:
     """Past the model's length, since callers count tokens to learn by how much to cut a text."""
-    return max(MAX_TOKENS, 2 * builder.checkpoint.engine.max_model_len)
+    return uncut_limit(builder.checkpoint.engine.max_model_len)
 
 
 def encode_whole(builder: RequestBuilder, prompt: Prompt | Chat, field: str) -> list[int]:

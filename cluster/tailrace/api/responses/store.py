@@ -27,7 +27,7 @@ SWEEP_SECONDS = 60
 class ResponseStore:
     """A store that cannot be used gives a 503 with the cause, but fails no new response."""
 
-    def __init__(self, database: Database, registry: CollectorRegistry, model_name: str) -> None:
+    def __init__(self, database: Database, registry: CollectorRegistry) -> None:
         self._database = database
         self._executor = ThreadPoolExecutor(1, "tailrace-responses")
         self._unwritten: dict[Record, asyncio.Future[bool]] = {}
@@ -36,11 +36,11 @@ class ResponseStore:
         saves = Counter(
             "tailrace_response_saves",
             "Responses that were to be stored.",
-            ["model_name", "outcome"],
+            ["outcome"],
             registry=registry,
         )
-        self._stored = saves.labels(model_name, "stored")
-        self._failed = saves.labels(model_name, "failed")
+        self._stored = saves.labels("stored")
+        self._failed = saves.labels("failed")
 
     async def save(self, encoded_input: bytes, response: Json) -> bool:
         """Whether it is on the disk."""

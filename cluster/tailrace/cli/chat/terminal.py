@@ -2,27 +2,40 @@
 
 import contextlib
 import re
+import select
 import sys
+import termios
+import tty
 
 from tailrace.cli.chat.models import Messages, StreamReply
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HELP = """\
+/clear   Forget the conversation
+/help    Show this
+/exit    Leave, as Ctrl-D does
+Ctrl-C stops a reply. Lines that are pasted together are one message."""
+_PASTE_SECONDS = 0.05
 
 
 def chat_loop(stream_reply: StreamReply, system: Messages) -> None:
-    """Answers each line of input. At a terminal, a failed request does not end the chat."""
+    """Answers each message. At a terminal, a failed request does not end the chat."""
     if is_terminal := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Gives `input` line editing and a history.
-        print("Ctrl-C stops a reply, /clear starts anew, and Ctrl-D leaves.", file=sys.stderr)
+        print("Ctrl-C stops a reply, and /help lists the commands.", file=sys.stderr)
     history = system
     while True:
         try:
-            line = input("> " if is_terminal else "").removeprefix("\ufeff").strip()
+            line = (_read_typed() if is_terminal else input("")).removeprefix("\ufeff").strip()
         except EOFError:
             print(end="\n" if is_terminal else "")
             return
-        if line == "/clear":
+        if line in ("/exit", "/quit"):
+            return
+        if line == "/help":
+            print(_HELP, file=sys.stderr)
+        elif line == "/clear":
             history = system
         elif line:
             messages = [*history, {"role": "user", "content": line}]
@@ -34,6 +47,23 @@ def chat_loop(stream_reply: StreamReply, system: Messages) -> None:
                 print(f"tailrace: error: {error}", file=sys.stderr)
             else:
                 history = [*messages, {"role": "assistant", "content": reply}]
+
+
+def _read_typed() -> str:
+    """Input that is already waiting after a line was pasted with it. Enter ends its last line."""
+    lines = [input("> ")]
+    while _has_waiting_input():
+        lines.append(input())
+    return "\n".join(lines)
+
+
+def _has_waiting_input() -> bool:
+    settings = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin, termios.TCSANOW)  # Or a line without its end would not count.
+    try:
+        return bool(select.select([sys.stdin], [], [], _PASTE_SECONDS)[0])
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, settings)
 
 
 def print_reply(stream_reply: StreamReply, messages: Messages) -> str:

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--quick", metavar="MESSAGE", help="Print one reply, and exit.")
     for name, kind in _SAMPLING_FLAGS.items():
         parser.add_argument(flags.with_dashes(f"--{name}"), type=kind, metavar="VALUE")
-    flags.add_flags(parser, AsyncEngineArgs)
+    flags.add_flags(parser, AsyncEngineArgs, own=("seed", "-q"))
 
 
 def run(options: argparse.Namespace) -> None:
@@ -44,6 +44,7 @@ def _chat(options: argparse.Namespace) -> None:
     from tailrace.cli.chat import models, terminal
 
     sampling: dict[str, Any] = {name: getattr(options, name) for name in _SAMPLING_FLAGS}
+    del options.seed  # It is the requests', and not the engine's.
     params = SamplingParams(**sampling)  # Checked before a model is loaded, or a server is asked.
     system = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
     with contextlib.ExitStack() as stack:

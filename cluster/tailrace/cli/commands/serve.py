@@ -25,25 +25,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--api-key",
         action="append",
         metavar="KEY",
-        help=f"The key that clients must send. {api_key.VARIABLE} keeps it out of process lists.",
+        help=f"A key that clients may send. {api_key.VARIABLE} keeps it out of process lists.",
     )
+    parser.add_argument("--config", metavar="FILE", help="YAML with the values of flags.")
+    parser.add_argument("--hf-token", metavar="TOKEN", help="For the Hub, in place of HF_TOKEN.")
     flags.add_flags(parser, ServerArgs)
 
 
 def run(options: argparse.Namespace) -> None:
+    configure_logging("json" if getattr(options, "log_format", "") == "json" else "text")
     try:
         args = flags.read_flags(options, ServerArgs)
         if options.api_key:
-            os.environ[api_key.VARIABLE] = _only_key(options.api_key)
+            os.environ[api_key.VARIABLE] = _one_a_line(options.api_key)
+        if options.hf_token:
+            os.environ["HF_TOKEN"] = options.hf_token
     except ValueError as error:
         sys.exit(f"tailrace: error: {error}")
     sys.exit(supervise(partial(_serve, args, options.host, options.port)))
 
 
-def _only_key(keys: list[str]) -> str:
-    if len(keys) > 1 or not keys[0].strip():
-        raise ValueError("--api-key takes one key, which is not blank")
-    return keys[0]
+def _one_a_line(keys: list[str]) -> str:
+    if not all(key.strip() for key in keys):
+        raise ValueError("--api-key must not be blank")
+    return "\n".join(keys)
 
 
 def _serve(args: ServerArgs, host: str, port: int) -> None:

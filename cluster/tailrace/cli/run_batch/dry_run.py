@@ -4,7 +4,6 @@ import sys
 from collections import Counter
 
 from tailrace.api import endpoints
-from tailrace.api.openai.schemas import ChatBody, CompletionBody, validate_body
 from tailrace.batch.files.input_file import InputFile, InputRequest
 from tailrace.batch.files.rows import ApiResponse, error_of
 from tailrace.batch.run.local import error_response
@@ -51,15 +50,12 @@ async def check(source: InputFile, args: AsyncEngineArgs | None) -> int:
 
 def _without_weights(args: AsyncEngineArgs) -> endpoints.DryRun:
     resolved = checkpoint.resolve(args)
-    return endpoints.DryRun(
-        resolved, Tokenizer.load(resolved.engine.model, resolved.engine.revision)
-    )
+    return endpoints.DryRun(resolved, Tokenizer.of(resolved))
 
 
 def _check_without_model(request: InputRequest) -> ApiResponse:
-    schema = ChatBody if request.url == endpoints.CHAT_URL else CompletionBody
     try:
-        validate_body(request.body, schema).sampling_params()
+        endpoints.check_without_model(request.url, request.body)
     except InvalidRequestError as error:
         return error_response(error)
     return ApiResponse(200, {})

@@ -35,8 +35,7 @@ class Gemma(CallFormat):
 
     def adapt_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
         """The template puts a call's text after its result, and ends the model's turn there."""
-        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        turn = max(users, default=0)
+        turn = history.last_turn(messages)
         return messages[:turn] + [
             history.with_content_as_reasoning(message) if "tool_calls" in message else message
             for message in messages[turn:]

@@ -3,7 +3,10 @@
 import json
 
 from tailrace.tools.formats.hermes import CALL, END_CALL, Hermes
+from tailrace.tools.formats.mistral import MISTRAL_LIST
 from tailrace.tools.history import Message
+from tailrace.tools.reply import Reply
+from tailrace.tools.scanner import Parsing
 
 _INSTRUCTIONS = """You can call these functions:
 {functions}
@@ -21,17 +24,31 @@ class Generic(Hermes):
 
     def adapt_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
         if tools or any("tool_calls" in message for message in messages):
-            messages = _as_plain_text(messages)
+            messages = with_calls_as_text(messages)
         return _with_instructions(messages, tools) if tools else messages
 
 
+class GenericWithMistralCalls(Generic):
+    """Such a model was trained on calls, and may write its own kind whatever it is told."""
+
+    markers = (*Generic.markers, *MISTRAL_LIST.markers)
+
+    def openers(self, reply: Reply) -> tuple[str, ...]:
+        return self.marker, MISTRAL_LIST.marker
+
+    def parse_call(self, reply: Reply, opener: str) -> Parsing[None]:
+        parse = super().parse_call if opener == self.marker else MISTRAL_LIST.parse_call
+        yield from parse(reply, opener)
+
+
 GENERIC = Generic()
+GENERIC_WITH_MISTRAL_CALLS = GenericWithMistralCalls()
 
 
-def _as_plain_text(messages: list[Message]) -> list[Message]:
+def with_calls_as_text(messages: list[Message]) -> list[Message]:
     turns: list[tuple[Message, list[str]]] = []
     for message in messages:
-        if message["role"] in ("tool", "function"):
+        if message["role"] == "tool":
             # Many templates want users and the assistant to take turns.
             texts = turns.pop()[1] if turns and turns[-1][0]["role"] == "user" else []
             texts.append(f"<tool_response>\n{message['content']}\n</tool_response>")

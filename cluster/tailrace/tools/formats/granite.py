@@ -40,7 +40,7 @@ GRANITE = Granite()
 
 
 def _as_plain_text(message: Message) -> Message:
-    if message["role"] in ("tool", "function"):
+    if message["role"] == "tool":
         return message | {"role": "tool_response"}
     if "tool_calls" not in message:
         return message

@@ -59,7 +59,12 @@ class Harmony(CallFormat):
         return variables | {"reasoning_effort": _EFFORTS[effort]}
 
     def adapt_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
-        """The template writes only a message's first call, and credits a result to the last."""
+        """The template writes only a message's first call, and credits a result to the last.
+
+        It drops the reasoning of earlier turns, so there text cannot pass for reasoning.
+        """
+        current = history.last_turn(messages)
+        messages = history.with_text_before_calls(messages[:current]) + messages[current:]
         turns: list[list[Message]] = []
         unanswered: list[tuple[str, list[Message]]] = []
         for message in messages:

@@ -11,7 +11,7 @@ END_CALL = "</tool_call>"
 
 class Hermes(CallFormat):
     signs = ("tools", CALL)
-    markers = (CALL, END_CALL)
+    markers: tuple[str, ...] = (CALL, END_CALL)
     marker = CALL
     call = f"\n{json_calls.CALL}\n{END_CALL}"
     between = f"\n{CALL}"

@@ -1,0 +1,1 @@
+"""Embeddings in OpenAI's form, and scores and rankings in vLLM's."""
