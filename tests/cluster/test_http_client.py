@@ -118,7 +118,7 @@ async def test_the_key_is_sent_unless_the_url_has_credentials(
     assert (path, headers["Authorization"]) == ("/team/health", authorization)
 
 
-@pytest.mark.parametrize("key", ["secret\nmore", "secret\x7f", "secret\udcff"])
+@pytest.mark.parametrize("key", ["secret\rmore", "secret\x7f", "secret\udcff"])
 def test_a_key_that_no_header_can_hold_is_refused_and_not_shown(monkeypatch, key):
     monkeypatch.setenv("TAILRACE_API_KEY", key)
     with pytest.raises(HttpClientError, match="TAILRACE_API_KEY") as refusal:

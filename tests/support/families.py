@@ -18,6 +18,8 @@ def _template(call, result="{{ m.content }}", end=""):
 
 _HERMES = "<tool_call>{{ c.function | tojson }}</tool_call>"
 _NINE = "{% if c.id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
+_ARGUMENTS = "{{ c.function.arguments | tojson }}"
+_RESULT = "{{ m.tool_call_id }}{{ m.content }}"
 _NO_THINKING = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 _LLAMA = (
     "{% if loop.index > 1 %}{{ raise_exception('one call at a time') }}{% endif %}"
@@ -101,12 +103,12 @@ FAMILIES = {
     "r1": ("{% for m in messages %}{{ m.content }}|{% endfor %}<think>\n", [], []),
     "llama": (_template(_LLAMA, "ipython {{ m.content }}"), [], ["<|python_tag|>"]),
     "mistral": (
-        _template(_NINE + "[TOOL_CALLS]{{ c.id }}", "{{ m.tool_call_id }}"),
+        _template(_NINE + "[TOOL_CALLS]{{ c.id }}" + _ARGUMENTS, _RESULT),
         [],
         ["[TOOL_CALLS]"],
     ),
     "mistral_named": (
-        _template(_NINE + "[TOOL_CALLS]{{ c.id }}[ARGS]", "{{ m.tool_call_id }}"),
+        _template(_NINE + "[TOOL_CALLS]{{ c.id }}[ARGS]" + _ARGUMENTS, _RESULT),
         [],
         ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"],
     ),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -27,6 +28,7 @@ _BARE_DECODER = tuple(
     (f"^{name}", f"^model.{name}") for name in ("embed_tokens.", "layers.", "norm.")
 )
 _CLASSIFIER = "ForSequenceClassification"
+_WITHOUT_OUTPUT_HEAD = re.compile(rf"((?<!Head)(Text)?Model|{_CLASSIFIER})$")
 
 
 class PoolingFiles:
@@ -43,7 +45,7 @@ class PoolingFiles:
         """With the length that the model is meant for, which may be less than it can take."""
         args, config = self._args, self._config
         is_encoder = config.get("model_type") in encoders.MODEL_TYPES
-        has_no_output_head = is_encoder or self._class.endswith(("Model", _CLASSIFIER))
+        has_no_output_head = is_encoder or _WITHOUT_OUTPUT_HEAD.search(self._class)
         if args.runner == "generate" and has_no_output_head:
             raise StartupError(f"{args.model} embeds or scores, so runner cannot be generate")
         try:
@@ -67,8 +69,11 @@ class PoolingFiles:
         if is_encoder:
             architecture = encoders.read(args.model, self._config)
         else:
-            bare = self._config | {"architectures": None}
-            architecture = families.read(args.model, bare, args.max_model_len)
+            generating = (
+                [_WITHOUT_OUTPUT_HEAD.sub("ForCausalLM", self._class)] if self._class else None
+            )
+            config = self._config | {"architectures": generating}
+            architecture = families.read(args.model, config, args.max_model_len)
         shape, settings = architecture.shape, self._read("sentence_bert_config.json")
         is_classifier = self._class.endswith(_CLASSIFIER)
         spec = self._scoring(shape) if is_classifier else self._embedding(shape, modules)

@@ -32,7 +32,9 @@ class ChoiceLog:
         stops = {form for stop in params.stop or () for form in (stop, codes.encode(stop))}
         self._stops = StopMatcher(stops, params.include_stop_str_in_output)
         self._answer_start = None
-        if stops and request.expected.is_chat:
+        # Whoever names the tag that ends reasoning means to stop there.
+        end_tag = request.expected.reasoning_tags.end
+        if stops and request.expected.is_chat and not any(end_tag in stop for stop in stops):
             self._answer_start = AnswerStart(request.expected)
         self._is_plain = not params.stop and params.logprobs is None
 

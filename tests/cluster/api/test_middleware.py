@@ -35,7 +35,13 @@ def test_only_health_and_metrics_are_public(guarded):
     for path in paths - {"/health", "/metrics"}:
         for method in ("GET", "POST", "OPTIONS"):
             reply = guarded.http.request(method, path)
-            assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
+            error, is_anthropics = reply.json()["error"], path.startswith("/v1/messages")
+            assert reply.status_code == 401
+            assert (
+                error["type"] == "authentication_error"
+                if is_anthropics
+                else error["code"] == "invalid_api_key"
+            )
     assert [guarded.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
 
 

@@ -33,7 +33,7 @@ def test_a_key_from_a_file_works_with_its_newline(status):
     assert status("secret\n").startswith("Backend: cpu\n")
 
 
-@pytest.mark.parametrize("key", ["secret\nmore", "secreté", "secret2"])
+@pytest.mark.parametrize("key", ["secret\rmore", "secreté", "secret2"])
 def test_a_key_that_does_not_work_is_named_but_never_shown(status, key):
     with pytest.raises(SystemExit, match="TAILRACE_API_KEY") as ending:
         status(key)

@@ -130,8 +130,9 @@ async def test_a_prompt_and_a_chat_each_get_one_bos(tiny):
     front_end, _ = scripted_front_end(load_parts(tiny))
     for prompt in ("cat", Chat([{"role": "user", "content": "cat"}])):
         assert (await front_end.prepare("r", prompt, None)).prompt_token_ids.count(1) == 1
-    with pytest.raises(InvalidRequestError, match="no tools here"):
-        await front_end.prepare("r", Chat([{"role": "tool", "content": "cat"}]), None)
+    front_end, _ = scripted_front_end(load_parts(tiny, chat_template="{{ raise_exception('no') }}"))
+    with pytest.raises(InvalidRequestError, match="refused these messages: no"):
+        await front_end.prepare("r", Chat([{"role": "user", "content": "cat"}]), None)
 
 
 async def test_a_setting_that_the_engine_gains_is_copied_without_being_listed(prepare, monkeypatch):

@@ -80,7 +80,7 @@ def test_mistral_takes_the_call_ids_of_other_servers():
     result = {"role": "tool", "tool_call_id": call["id"], "content": ""}
     chat = Chat([{"role": "assistant", "tool_calls": [call]}, result])
     called, answered, _ = render_chat(chat, tokenizer_of("mistral"))[0].split("|")
-    assert called == f"[TOOL_CALLS]{answered}"
+    assert called == f"[TOOL_CALLS]{answered}{{}}"
 
 
 def test_tool_choice_none_hides_tools_and_parses_no_call(tiny_parts):

@@ -27,7 +27,7 @@ def refusal(model, **arguments):
     ("changes", "words"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "unsupported architecture"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"quantization": {"bits": 4}}, "quantised"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' RoPE"),

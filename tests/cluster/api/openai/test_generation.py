@@ -178,7 +178,7 @@ def test_what_openai_accepts(server, fields):
         ("completions", {"suffix": "end"}, "suffix"),
         ("completions", {"best_of": 2}, "best_of"),
         ("completions", {"use_beam_search": True}, "use_beam_search"),
-        ("completions", {"guided_json": {}}, "guided_json"),
+        ("completions", {"guided_json": 1}, "guided_json"),
         ("completions", {"priority": 2**31}, "priority"),
         ("completions", {"cache_salt": ""}, "cache_salt"),
         ("completions", {"cache_salt": "\ud800"}, "cache_salt"),

@@ -89,7 +89,7 @@ BAD_LINES = [
     ("{", None, "invalid_json_line"),
     ('[{"a": 1}]', None, "invalid_json_line"),
     ("[" * 100_000, None, "invalid_json_line"),
-    (request("url") | {"url": "/v1/embeddings"}, "url", "invalid_url"),
+    (request("url") | {"url": "/v1/moderations"}, "url", "invalid_url"),
     (request("get") | {"method": "GET"}, "get", "invalid_method"),
     (request("text") | {"body": "hello"}, "text", "invalid_body"),
     ({"custom_id": "bare"}, "bare", "missing_required_parameter"),

@@ -166,7 +166,7 @@ def test_a_bad_job_is_refused(server):
     other = server.client.files.create(file=b"x", purpose="user_data")
     good = {"input_file_id": file.id, "endpoint": CHAT, "completion_window": "24h"}
     for change in (
-        {"endpoint": "/v1/embeddings"},
+        {"endpoint": "/v1/moderations"},
         {"completion_window": "1y"},
         {"input_file_id": other.id},
         {"input_file_id": 5},
