@@ -162,7 +162,6 @@ class CpuBackend:
             scratch=self._threads.scratch(
                 encoder.scratch_floats(width // heads, sequences.longest)
             ),
-            sequences=len(sequences.starts) - 1,
             heads=heads,
             head_size=width // heads,
         )

@@ -94,7 +94,6 @@ class WholeAttentionArgs(NamedTuple):
     starts: Ints  # [sequences + 1]
     out: Rows  # [tokens, heads * head_size]
     scratch: Rows  # [threads, scratch_floats]
-    sequences: int
     heads: int
     head_size: int
 
@@ -120,7 +119,10 @@ def attend_whole(words: Pointer, task: Task) -> None:
     args = unpack(WholeAttentionArgs, words)
     row_sums = on_stack(_TILE_ROWS, np.float32)
     scale = 1.0 / math.sqrt(args.head_size)
-    for piece in share(task, args.sequences * args.heads):
+    sequences = 0  # Not an argument, which a recorded pass would fix.
+    while args.starts[sequences] < task.tokens:
+        sequences += 1
+    for piece in share(task, sequences * args.heads):
         sequence, head_index = divmod(piece, args.heads)
         first, stop = args.starts[sequence], args.starts[sequence + 1]
         column = head_index * args.head_size

@@ -48,7 +48,7 @@ class EncoderEngine:
         return SchedulerStats(waiting=len(self._waiting))
 
     def progress(self) -> int:
-        return self._runner.model.progress
+        return self._runner.progress()
 
     def accept(self, commands: EngineCommands) -> None:
         for request in commands.add_requests:

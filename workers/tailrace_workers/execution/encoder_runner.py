@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_kernels.backend import WholeSequences
+from tailrace_kernels.backend import Recorder, Replay, WholeSequences
 from tailrace_kernels.verification.model import KernelUses
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.execution import hardware
@@ -43,11 +43,14 @@ class EncoderRunner:
         progress.begin("loading the weights and the kernels", may_spin=device.type == "cuda")
         with logged_compiles(name, progress.advance, False):
             self.backend = hardware.make_backend(name, device, dtype, parallel.local_ranks, config)
-            self.model = Encoder(shape, self.backend, weights, uses)
+            self._model = Encoder(shape, self.backend, weights, uses)
             self._head = PoolingHead(config, self.backend, weights, uses)
             record = StartRecord(self.backend, config, dtype)
             launch_kernels(self.backend, config, uses, compare=not record.get("kernels_checked"))
             record.add(kernels_checked=1)
+        self._recorded: tuple[EncoderInputs, Replay] | None = None
+        if isinstance(self.backend, Recorder) and not config.enforce_eager:
+            self._record(self.backend, config)
         hardware.return_freed_memory()
         kind = str(dtype).removeprefix("torch.")
         logger.info(
@@ -56,9 +59,32 @@ class EncoderRunner:
 
     def run(self, requests: Sequence[AddChoices]) -> list[bytes]:
         lengths = [len(request.prompt_token_ids) for request in requests]
-        hidden_states = self.model.forward(self._inputs(requests, lengths))
+        hidden_states = self._forward(self._inputs(requests, lengths))
         pooled = torch.stack([self._pool(rows) for rows in torch.split(hidden_states, lengths)])
         return [row.tobytes() for row in self._head(pooled).cpu().numpy()]
+
+    def progress(self) -> int:
+        in_backend = self.backend.progress() if isinstance(self.backend, Recorder) else 0
+        return self._model.progress + in_backend
+
+    def _record(self, recorder: Recorder, config: EngineConfig) -> None:
+        budget = hardware.largest_token_budget(config, self.backend.device)
+        tokens = max(budget, config.max_model_len)
+        token_ids, positions, segments = torch.zeros(3, tokens, dtype=torch.int32)
+        sequences = WholeSequences(torch.zeros(tokens + 1, dtype=torch.int32), config.max_model_len)
+        inputs = EncoderInputs(token_ids, positions, segments, sequences)
+        self._recorded = inputs, recorder.record(lambda _: self._model.forward(inputs))
+
+    def _forward(self, inputs: EncoderInputs) -> Tensor:
+        if self._recorded is None:
+            return self._model.forward(inputs)
+        fixed, replay = self._recorded
+        tokens, starts = len(inputs.token_ids), inputs.sequences.starts
+        fixed.token_ids[:tokens] = inputs.token_ids
+        fixed.positions[:tokens] = inputs.positions
+        fixed.segments[:tokens] = inputs.segments
+        fixed.sequences.starts[: len(starts)] = starts
+        return replay(tokens, None)
 
     def _inputs(self, requests: Sequence[AddChoices], lengths: list[int]) -> EncoderInputs:
         starts = np.cumsum([0, *lengths])
