@@ -70,7 +70,7 @@ def measure(running, waiting=0, outputs=1000, temperature=0.0, states=False):
         plain, full = scheduler.commit(before.result())
         clock.append(time.thread_time())
         wire.encode(plan)  # For followers.
-        front_end.send_step(StepOutputs(full, scheduler.stats, plain_outputs=plain), is_alone=True)
+        front_end.send_step(StepOutputs(full, scheduler.stats, plain_outputs=plain), all_live=None)
         clock.append(time.thread_time())
         times.append([stop - start for start, stop in itertools.pairwise(clock)])
     assert plan.num_sequences > 0.95 * running

@@ -39,7 +39,7 @@ class FakeEngine:
     def __init__(self, cache_tokens):
         self.cache_tokens = self.max_length = cache_tokens
         self.sequences, self.steps, self.is_up, self.listener = {}, {}, True, None
-        self.received_bytes = 0
+        self.received_bytes, self.engine_id = 0, id(self)
 
     def listen(self, listener):
         self.listener = listener

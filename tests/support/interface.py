@@ -20,6 +20,7 @@ from support.scripted import load_parts, scripted_front_end
 from tailrace.batch.jobs.service import BatchService
 from tailrace.cli import build_parser
 from tailrace.config.server_args import ServerArgs
+from tailrace.frontend.catalog import Catalog
 from tailrace.serve import build_app
 from tailrace.serve.routes import create_cluster_app
 
@@ -28,7 +29,9 @@ def describe(parts):
     with tempfile.TemporaryDirectory() as data_dir:
         front_end, _ = scripted_front_end(parts)
         batches = BatchService(front_end, data_dir)
-        app = create_cluster_app(front_end, batches, None, dict, ServerArgs("model"), api_key=None)
+        app = create_cluster_app(
+            Catalog.of(front_end), batches, None, dict, ServerArgs("model"), api_key=None
+        )
         return {
             *_python(),
             *_keys("key", ServerArgs),

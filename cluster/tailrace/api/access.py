@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter
 from starlette.applications import Starlette
@@ -22,7 +22,7 @@ _WATCHED_STATUSES = (200, 400, 500, 503)
 
 
 def record_responses(
-    app: Starlette, registry: CollectorRegistry, model_name: str, *, access_log: bool
+    app: Starlette, registry: CollectorRegistry, model_names: Sequence[str], *, access_log: bool
 ) -> None:
     """Call it after adding other middleware, so that their error responses are recorded too."""
     responses = Counter(
@@ -31,8 +31,9 @@ def record_responses(
         ["model_name", "route", "status"],
         registry=registry,
     )
-    for route, status in itertools.product(_WATCHED_ROUTES, _WATCHED_STATUSES):
-        responses.labels(model_name, route, status)
+    for labels in itertools.product(model_names, _WATCHED_ROUTES, _WATCHED_STATUSES):
+        responses.labels(*labels)
+    model_name = model_names[0]  # For a call that names no model.
     app.add_middleware(_Recorder, responses=responses, model_name=model_name, access_log=access_log)
 
 
@@ -76,7 +77,7 @@ class _Recorder:
     def _count(self, scope: Scope, status: int) -> None:
         # The route's template, never the path: that is the client's text.
         route = getattr(scope.get("route"), "path", _NO_ROUTE)
-        self._responses.labels(self._model_name, route, status).inc()
+        self._responses.labels(scope.get("model_name", self._model_name), route, status).inc()
 
 
 def _log(scope: Scope, status: int, seconds: float) -> None:

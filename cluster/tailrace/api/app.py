@@ -1,12 +1,14 @@
 """The routes."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 from starlette.middleware.cors import CORSMiddleware
 
 from tailrace.api import bodies, endpoints, errors
@@ -28,10 +30,13 @@ from tailrace.api.pooling import calls
 from tailrace.api.pooling.schemas import EmbeddingsBody, RerankBody, ScoreBody
 from tailrace.api.replies import GenerationResponse
 from tailrace.api.responses import creation
+from tailrace.api.responses.background.service import BackgroundResponses
+from tailrace.api.responses.background.stream import FollowingResponse
 from tailrace.api.responses.routes import add_stored_response_routes
 from tailrace.api.responses.schemas import ResponsesBody
 from tailrace.api.responses.store import ResponseStore
 from tailrace.api.streaming import cancel_on_disconnect
+from tailrace.frontend.catalog import Catalog, Task
 from tailrace.frontend.core import FrontEnd
 
 logger = logging.getLogger(__name__)
@@ -52,7 +57,7 @@ def _for_url(url: str) -> _MakeGeneration:
 
 
 def create_app(
-    front_end: FrontEnd,
+    served: FrontEnd | Catalog,
     *,
     api_key: str | None = None,
     allowed_origins: Sequence[str] = (),
@@ -60,13 +65,17 @@ def create_app(
     allow_runtime_lora_updating: bool = False,
     host_echoes_request_id: bool = False,
     response_store: ResponseStore | None = None,
+    read_metrics: Callable[[], Awaitable[Collector]] | None = None,
 ) -> FastAPI:
     """The API key, CORS and the shape of errors also hold for routes that are added later.
 
     Ray Serve puts `X-Request-Id` in every reply itself, so it needs `host_echoes_request_id`.
     """
     app = FastAPI(title="Tailrace", version=version("tailrace"), responses=errors.OPENAPI_RESPONSES)
-    threads = app.state.input_threads = front_end.processor.threads
+    catalog = Catalog.of(served)
+    app.state.input_threads = catalog.threads
+    background = BackgroundResponses(catalog, response_store) if response_store else None
+    app.state.background_responses = background
 
     # The last one added runs first. A browser's preflight carries no key.
     if api_key:
@@ -80,23 +89,33 @@ def create_app(
             expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
         )
     app.add_middleware(RequestIds, echo=not host_echoes_request_id)
+    errors.add_handlers(app)
 
-    async def on_error(request: Request, error: Exception) -> Response:
-        return errors.error_response(error, request.scope)
+    async def read(request: Request, task: Task = "generate") -> tuple[FrontEnd, object]:
+        """The body, and the model that it is for."""
+        fields = await bodies.read(request)
+        entry = catalog.entry_for_body(fields, task)
+        request.scope["model_name"] = entry.names[0]
+        return entry.open(), fields
 
-    for kind in (*errors.EXPECTED, Exception):
-        app.add_exception_handler(kind, on_error)
-
-    async def prepare(request: Request, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    async def prepare(
+        request: Request, front_end: FrontEnd, work: Callable[[], Coroutine[Any, Any, Result]]
+    ) -> Result:
         """Tokenising and grammar trials are refused under overload, and end with a hang-up."""
-        async with threads.admit():
+        async with front_end.processor.threads.admit():
             return await cancel_on_disconnect(work(), request.receive)
 
-    async def generate(request: Request, make: _MakeGeneration) -> Response:
-        fields = await bodies.read(request)
+    async def generate(
+        request: Request, make: _MakeGeneration, task: Task = "generate"
+    ) -> Response:
+        return await respond(request, *await read(request, task), make)
+
+    async def respond(
+        request: Request, front_end: FrontEnd, fields: object, make: _MakeGeneration
+    ) -> Response:
         front_end.check_admission()
         request_id = request.scope["request_id"]
-        generation = await prepare(request, lambda: make(front_end, fields, request_id))
+        generation = await prepare(request, front_end, lambda: make(front_end, fields, request_id))
         if enable_log_requests:
             for one in generation.requests:
                 prompt = one.prompt_token_ids if one.prompt is None else one.prompt
@@ -122,11 +141,22 @@ def create_app(
     )
     async def create_response(request: Request) -> Response:
         """OpenAI's `Response`, or with `stream` its events."""
-        return await generate(
-            request, lambda on, body, _: creation.prepare(on, body, response_store)
+        front_end, fields = await read(request)
+        if background and isinstance(fields, dict) and fields.get("background") is True:
+            front_end.check_admission()
+            new = await prepare(request, front_end, lambda: background.prepare(front_end, fields))
+            await asyncio.shield(background.start(new))  # Once it is stored, it must run.
+            if new.is_streamed:
+                return FollowingResponse(background.follow(new.record.id, 0))
+            return Response(new.record.response, media_type="application/json")
+        return await respond(
+            request,
+            front_end,
+            fields,
+            lambda on, body, _: creation.prepare(on, body, response_store),
         )
 
-    add_stored_response_routes(app, response_store)
+    add_stored_response_routes(app, response_store, background)
 
     @app.post(
         errors.ANTHROPIC_URL,
@@ -143,23 +173,23 @@ def create_app(
         responses=errors.ANTHROPIC_RESPONSES,
     )
     async def count_tokens(request: Request) -> Response:
-        fields = await bodies.read(request)
+        front_end, fields = await read(request)
         return json_response(
-            await prepare(request, lambda: messages.count_tokens(front_end, fields))
+            await prepare(request, front_end, lambda: messages.count_tokens(front_end, fields))
         )
 
     @app.post(endpoints.EMBEDDINGS_URL, openapi_extra=openapi_body(EmbeddingsBody, input="Hi"))
     async def create_embeddings(request: Request) -> Response:
         """OpenAI's list of `Embedding`s."""
-        return await generate(request, calls.embeddings)
+        return await generate(request, calls.embeddings, "embed")
 
     async def score(request: Request) -> Response:
         """A `score` for each pair of a query and a document."""
-        return await generate(request, calls.score)
+        return await generate(request, calls.score, "score")
 
     async def rerank(request: Request) -> Response:
         """The documents' `index` and `relevance_score`, the best first."""
-        return await generate(request, calls.rerank)
+        return await generate(request, calls.rerank, "score")
 
     for url in endpoints.SCORE_URLS:
         app.post(url, openapi_extra=openapi_body(ScoreBody, text_1="Hi", text_2=["Ho"]))(score)
@@ -169,34 +199,43 @@ def create_app(
     @app.post("/tokenize", openapi_extra=openapi_body(TokenizeBody, prompt="Once"))
     async def tokenize(request: Request) -> Response:
         """`tokens`, their `count`, `token_strs` and `max_model_len`."""
-        body = validate_body(await bodies.read(request), TokenizeBody)
+        front_end, fields = await read(request)
+        body = validate_body(fields, TokenizeBody)
         front_end.models.find(body.model)
-        return json_response(await prepare(request, lambda: tokens.tokenize(front_end, body)))
+        return json_response(
+            await prepare(request, front_end, lambda: tokens.tokenize(front_end, body))
+        )
 
     @app.post("/detokenize", openapi_extra=openapi_body(DetokenizeBody, tokens=[100, 200]))
     async def detokenize(request: Request) -> Response:
         """The text, as `prompt`."""
-        body = validate_body(await bodies.read(request), DetokenizeBody)
+        front_end, fields = await read(request)
+        body = validate_body(fields, DetokenizeBody)
         front_end.models.find(body.model)
-        return json_response(await prepare(request, lambda: tokens.detokenize(front_end, body)))
+        return json_response(
+            await prepare(request, front_end, lambda: tokens.detokenize(front_end, body))
+        )
 
     @app.get("/version")
     async def show_version() -> dict[str, str]:
         return {"version": app.version}
 
-    add_model_routes(app, front_end)
+    add_model_routes(app, catalog)
     if allow_runtime_lora_updating:
-        add_adapter_routes(app, front_end)
+        add_adapter_routes(app, catalog)
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        front_end.check_health()
+        catalog.check_health()
         return Response()
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(front_end.metrics.registry), media_type=content_type)
+        if read_metrics is None:
+            return Response(encode(catalog.registry), media_type=content_type)
+        content = await asyncio.to_thread(encode, await read_metrics())
+        return Response(content, media_type=content_type)
 
     return app

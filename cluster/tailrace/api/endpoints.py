@@ -12,6 +12,7 @@ from tailrace.api.responses.schemas import ResponsesBody
 from tailrace.config.checkpoint import Checkpoint
 from tailrace.config.lora_modules import NamedAdapter
 from tailrace.errors import InvalidRequestError
+from tailrace.frontend.catalog import Task
 from tailrace.frontend.served_models import ServedModels
 from tailrace.inputs.chat import Chat
 from tailrace.inputs.pooling import PoolingProcessor
@@ -28,6 +29,12 @@ SCORE_URLS = ("/v1/score", "/score")
 RERANK_URLS = ("/v1/rerank", "/v2/rerank", "/rerank")
 URLS = (CHAT_URL, COMPLETIONS_URL, RESPONSES_URL, EMBEDDINGS_URL, *SCORE_URLS, *RERANK_URLS)
 """Those that a batch may name."""
+
+
+def task_of(url: str) -> Task:
+    if url in (*SCORE_URLS, *RERANK_URLS):
+        return "score"
+    return "embed" if url == EMBEDDINGS_URL else "generate"
 
 
 async def prepare(builder: RequestBuilder, url: str, fields: object, request_id: str) -> Generation:

@@ -1,8 +1,10 @@
 """Errors in OpenAI's shape, or in Anthropic's on its routes."""
 
 import json
+import logging
 from typing import Any, Literal
 
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -17,6 +19,8 @@ from tailrace.errors import (
     OverloadedError,
     UnknownModelError,
 )
+
+logger = logging.getLogger(__name__)
 
 ANTHROPIC_URL = "/v1/messages"
 
@@ -130,3 +134,16 @@ def error_response(error: Exception, scope: Scope) -> Response:
     if isinstance(error, OverloadedError):
         headers = {"Retry-After": str(error.retry_after_seconds)}
     return Response(json.dumps(body), status, headers, "application/json")
+
+
+def add_handlers(app: FastAPI) -> None:
+    async def on_error(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope)
+
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, on_error)
+
+
+def log_if_unexpected(error: BaseException) -> None:
+    if not isinstance(error, EXPECTED):
+        logger.error("A reply failed.", exc_info=error)

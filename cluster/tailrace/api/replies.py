@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -16,8 +15,6 @@ from tailrace.api.streaming import EventStream, cancel_on_disconnect, send_json
 from tailrace.errors import EngineDeadError
 from tailrace.frontend.core import FrontEnd
 from tailrace.streaming.collector import Collector
-
-logger = logging.getLogger(__name__)
 
 _SECONDS_AFTER_CANCELLATION = 1
 _encode_into = msgspec.json.Encoder().encode_into
@@ -48,7 +45,7 @@ class GenerationResponse(Response):
         try:
             content = await _encode(await self._generation.reply.whole(collectors))
         except Exception as error:  # Raised further, it would cost the client its connection.
-            _log_if_unexpected(error)
+            errors.log_if_unexpected(error)
             await errors.error_response(error, scope)(scope, receive, send)
         else:
             await send_json(content, send)
@@ -73,7 +70,7 @@ class GenerationResponse(Response):
             except GeneratorExit:  # The loop is gone.
                 raise
             except BaseException as error:  # A panic in a library of Rust is no `Exception`.
-                _log_if_unexpected(error)
+                errors.log_if_unexpected(error)
                 failure = error
             await stream.end(reply.last_events(failure))
 
@@ -96,8 +93,3 @@ async def _encode(reply: Json) -> bytearray:
         content += b","
     content[-1:] = b"}"
     return content
-
-
-def _log_if_unexpected(error: BaseException) -> None:
-    if not isinstance(error, errors.EXPECTED):
-        logger.error("A reply failed.", exc_info=error)

@@ -69,12 +69,12 @@ class EventStream:
             events += b"\n\n"
         return self.write(events)
 
-    def write(self, events: bytearray) -> Awaitable[None]:
+    def write(self, events: bytes | bytearray) -> Awaitable[None]:
         """Not a coroutine itself, which would cost an allocation."""
         self._is_idle = False
         if len(events) <= _MESSAGE_BYTES:
             return self._send(_message(events))
-        self._unsent = events
+        self._unsent = bytearray(events)
         return self._send_unsent()
 
     async def end(self, last_events: bytes) -> None:
@@ -133,6 +133,6 @@ def escape_line_breaks(data: bytes) -> bytes:
     return data
 
 
-def _message(events: bytearray) -> dict[str, Any]:
+def _message(events: bytes | bytearray) -> dict[str, Any]:
     body = escape_line_breaks(bytes(events))
     return {"type": "http.response.body", "body": body, "more_body": True}

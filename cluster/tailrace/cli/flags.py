@@ -39,7 +39,7 @@ def add_flags(
             style = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is Literal:
             style["metavar"] = "|".join(get_args(field.annotation))
-        elif name in ("served_model_name", "allowed_origins", "lora_modules"):
+        elif name in ("served_model_name", "allowed_origins", "lora_modules", "models"):
             style["nargs"] = "+"
         default = "" if field.default in (None, []) else f" Default: {field.default}."
         group = engine if name in AsyncEngineArgs.model_fields else server
@@ -60,8 +60,12 @@ def _spellings(name: str, own: Container[str]) -> list[str]:
 
 def read_flags(options: argparse.Namespace, args_class: type[Args]) -> Args:
     """Builds `args_class` from the given flags. A wrong one raises a one-line ValueError."""
+    return args_class(**given_flags(options, args_class))
+
+
+def given_flags(options: argparse.Namespace, args_class: type[AsyncEngineArgs]) -> dict[str, Any]:
     keys = {*args_class.model_fields, *vllm_args.KEYS}
-    return args_class(**{key: value for key, value in vars(options).items() if key in keys})
+    return {key: value for key, value in vars(options).items() if key in keys}
 
 
 def with_dashes(word: str) -> str:

@@ -18,14 +18,14 @@ def plain_words(words: list[str]) -> list[str]:
     words, model = _without(words, "--model")
     settings = _read_config(Path(config).expanduser()) if config else {}
     in_file = settings.pop("model", None)
+    if any(word.partition("=")[0] == "--api-key" for word in words):
+        settings.pop("api_key", None)
     if words and not words[0].startswith("-"):
         if model:
             raise ValueError("give the model once: first, or with --model")
         model, words = words[0], words[1:]
     if not (model := model or in_file):  # It may come last, so nothing may take several values.
         return [*_as_flags(settings), *_with_dotted_joined(words)]
-    if any(word.partition("=")[0] == "--api-key" for word in words):
-        settings.pop("api_key", None)
     # argparse keeps the last value of a flag, so the command line wins over the file.
     return [str(model), *_with_keys_apart([*_as_flags(settings), *_with_dotted_joined(words)])]
 
@@ -96,6 +96,8 @@ def _with_dotted_joined(words: list[str]) -> list[str]:
             target[key] = json.loads(text)
         except ValueError:
             target[key] = text
+    if twice := objects.keys() & {word.partition("=")[0] for word in plain}:
+        raise ValueError(f"give {min(twice)} as JSON or by its keys, not both")
     return plain + [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
 
 

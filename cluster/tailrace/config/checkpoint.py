@@ -7,9 +7,15 @@ from typing import Any
 
 from tailrace.config.chat_settings import NO_CHAT_SETTINGS, ChatSettings
 from tailrace.config.engine_args import AsyncEngineArgs
-from tailrace.config.generation import eos_token_ids, read_generation_config, sampling_defaults
+from tailrace.config.generation import (
+    eos_token_ids,
+    read_generation_config,
+    sampling_defaults,
+    sets_output_limit,
+)
 from tailrace.config.lora_modules import LoRAModule, NamedAdapter
 from tailrace.config.model_files import locate, read_json
+from tailrace.config.overrides import overridden
 from tailrace.config.pooling import PoolingFiles, check_pooling_arguments
 from tailrace.config.quantization.argument import methods_named, narrowing
 from tailrace.config.quantization.methods import settings_in
@@ -46,6 +52,8 @@ class Checkpoint:
     adapters: tuple[NamedAdapter, ...] = ()
     chat: ChatSettings = NO_CHAT_SETTINGS
     seed: int | None = None
+    max_output_tokens: int | None = None
+    """The operator's limit, which holds whatever a request asks for."""
 
 
 def resolve(args: AsyncEngineArgs) -> Checkpoint:
@@ -54,7 +62,7 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
     `retry_transient` outlasts the causes that may pass.
     """
     model, revision, config_path = locate(args.model, args.revision)
-    raw = _overridden(read_json(config_path), args.hf_overrides or {})
+    raw = overridden(read_json(config_path), args.hf_overrides or {})
     raw = _with_quantization_file(raw, model, revision, args.quantization)
     if find_local(model, revision, "adapter_config.json"):
         logger.warning("The adapter beside %s is not applied. Name it in lora_modules.", args.model)
@@ -107,6 +115,7 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
         defaults=sampling_defaults(args.model, generation),
         chat=ChatSettings.of(args),
         seed=args.seed,
+        max_output_tokens=generation.get("max_new_tokens") if sets_output_limit(args) else None,
         adapters=tuple(_pin_at_start(each, engine, served_names) for each in args.lora_modules),
     )
 
@@ -166,14 +175,3 @@ def _with_quantization_file(
         if path := name and fetch_optional(model, revision, name, is_usual=False):
             return config | {"quantization_config": {"quant_method": method} | read_json(path)}
     return config
-
-
-def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Objects are merged key by key."""
-    merged = dict(config)
-    for key, value in overrides.items():
-        if key == "rope_scaling" and "rope_parameters" in config:  # Its name before transformers 5.
-            key = "rope_parameters"
-        are_objects = isinstance(value, dict) and isinstance(config.get(key), dict)
-        merged[key] = _overridden(config[key], value) if are_objects else value
-    return merged

@@ -41,6 +41,12 @@ def read_generation_config(
     return settings | overrides
 
 
+def sets_output_limit(args: AsyncEngineArgs) -> bool:
+    """Whether `max_new_tokens` is the operator's. The model's own is only a default."""
+    is_own_file = args.generation_config == "auto"
+    return not is_own_file or "max_new_tokens" in (args.override_generation_config or {})
+
+
 def sampling_defaults(model: str, generation: dict[str, Any]) -> SamplingParams:
     settings: dict[str, Any] = {
         name: neutral if generation.get(name) is None else generation[name]

@@ -167,6 +167,8 @@ class PoolingFiles:
 def check_pooling_arguments(args: AsyncEngineArgs, shape: ModelShape) -> None:
     if args.speculative_config:
         raise StartupError(f"{args.model} generates nothing, so it takes no speculative_config")
+    if args.chat_template:
+        raise StartupError(f"{args.model} reads its inputs as given, so it takes no chat_template")
     not_for_encoders = {
         "tensor_parallel_size": args.tensor_parallel_size > 1,
         "pipeline_parallel_size": args.pipeline_parallel_size > 1,

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -10,14 +10,22 @@ from tailrace.config import origins
 from tailrace.config.engine_args import AsyncEngineArgs, Name, Seconds, Size
 from tailrace.telemetry.logs import LogFormat, LogLevel
 
+MAX_ROUTERS = 128
+
 
 class ServerArgs(AsyncEngineArgs):
     """The keys under `args:` in a Serve config file, and the flags of `tailrace serve`."""
 
+    models: list[Any] = Field(default=[])
+    """More models. Each is a name, or JSON with `model` and keys that replace the inherited."""
+    num_routers: Annotated[int, Field(ge=1, le=MAX_ROUTERS)] | None = None
+    """Processes that serve the API. By default one for every two GPUs that the models may use."""
+    node_resource: Name | None = None
+    """A custom resource of Ray that the nodes of this model's groups must have."""
     num_replicas: PositiveInt = 1
     """Worker groups, each with a whole copy of the model."""
-    min_replicas: PositiveInt | None = None
-    """With `max_replicas`, the fewest groups. By default `num_replicas`."""
+    min_replicas: NonNegativeInt | None = None
+    """With `max_replicas`, the fewest groups. By default `num_replicas`. 0 frees an idle model."""
     max_replicas: PositiveInt | None = None
     """Turns autoscaling on, up to this many groups."""
     upscale_delay_s: Seconds = 10
@@ -62,12 +70,20 @@ class ServerArgs(AsyncEngineArgs):
     @property
     def fewest_replicas(self) -> int:
         """`min_replicas`, with its default applied."""
-        return self.min_replicas or self.num_replicas
+        return self.num_replicas if self.min_replicas is None else self.min_replicas
+
+    @property
+    def is_autoscaled(self) -> bool:
+        return bool(self.max_replicas) or self.min_replicas == 0
 
     @property
     def most_replicas(self) -> int:
         """`max_replicas`, or the fixed count without autoscaling."""
         return self.max_replicas or self.num_replicas
+
+    @property
+    def most_ranks(self) -> int:
+        return self.most_replicas * self.tensor_parallel_size * self.pipeline_parallel_size
 
     @field_validator("data_dir", mode="before")
     @classmethod

@@ -139,6 +139,8 @@ def translate(arguments: dict[str, Any], fields: Container[str]) -> dict[str, An
             value = int(value) if key == "spec_tokens" and str(value).isdecimal() else value
             ours.setdefault("speculative_config", {})[_SPECULATIVE[key]] = value
         elif key in ("task", "convert"):
+            if (key, value) == ("convert", "classify"):
+                raise ValueError("convert classify is not supported: use a checkpoint with a head")
             if str(value) not in _TASKS:
                 raise ValueError(f"{key} must be one of {', '.join(_TASKS)}")
             if _TASKS[value] != "auto":

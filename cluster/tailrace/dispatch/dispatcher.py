@@ -7,7 +7,9 @@ import time
 from functools import partial
 
 from tailrace.dispatch.engine_client import EngineCallbacks, EngineHandle
+from tailrace.dispatch.peers import Peers
 from tailrace.dispatch.policy import Policy
+from tailrace.dispatch.prefixes import PrefixIndex
 from tailrace.dispatch.replica import Replica
 from tailrace.dispatch.request_queue import RequestQueue
 from tailrace.dispatch.request_state import RequestState
@@ -21,21 +23,31 @@ from tailrace_workers.protocol.messages import SchedulerStats, StepOutputs
 
 logger = logging.getLogger(__name__)
 
+_SPARE_INDICES = 4
+
 
 class Dispatcher:
-    def __init__(self, policy: Policy, metrics: Metrics) -> None:
+    def __init__(self, policy: Policy, metrics: Metrics, peers: Peers, max_length: int) -> None:
         self.replicas: dict[int, Replica] = {}
-        self.max_length = 0
+        self.max_length = max_length
         """The longest request that fitted every replica when one last joined."""
+        self.start_failure: str | None = None
+        """Why no replica could start, until one does."""
+        self.arrivals = 0
+        self.most_replicas = policy.most_replicas
         self._policy = policy
         self._metrics = metrics
-        self._routing = PrefixRouting() if policy.routing == "prefix" else RoundRobin()
-        self._arrivals = itertools.count()
+        self._peers = peers
+        self._routing = RoundRobin()
+        if policy.routing == "prefix":  # A replica that drains keeps its index beside the next.
+            self._routing = PrefixRouting(PrefixIndex(peers, policy.most_replicas + _SPARE_INDICES))
         self._losses = itertools.count()
         self._requests: dict[Collector, RequestState] = {}
         self._waiting = RequestQueue()
         self._suspects = SuspectQueue(policy.max_retries)
         self._restart_deadlines: dict[int, asyncio.TimerHandle] = {}  # By replica index.
+        self._has_room_unseen = False
+        self._loop: asyncio.AbstractEventLoop | None = None
         self.is_shut_down = False
         metrics.before_scrape(self._set_gauges)
 
@@ -49,30 +61,72 @@ class Dispatcher:
         return len(self._requests)
 
     @property
+    def starts_on_demand(self) -> bool:
+        return self._policy.starts_on_demand
+
+    @property
+    def is_idle(self) -> bool:
+        """It has given its replicas up, and its next request will start one."""
+        is_empty = not (self.replicas or self._restart_deadlines or self.start_failure)
+        return self._policy.starts_on_demand and is_empty and not self.is_shut_down
+
+    @property
     def queued_requests(self) -> int:
-        """Live requests that have to wait. One that is on its way to a free place does not."""
+        """The live requests of all routers that have to wait."""
+        return self.publish_queued() + self._peers.queued_elsewhere()
+
+    def publish_queued(self) -> int:
+        """This router's part of those. One that is on its way to a free place does not wait."""
         queued = self._waiting.live + self._suspects.live
         for replica in self.replicas.values():
-            free = 0 if replica.stats.waiting else replica.engine.max_num_seqs - replica.running
+            free = 0 if replica.stats.waiting else replica.engine.max_num_seqs - replica.all_running
             queued += max(replica.queued_live - free, 0)
+        self._peers.publish_queued(queued)
         return queued
 
-    def add_replica(self, engine: EngineHandle) -> Replica:
-        """It takes the index of a lost one, or else the lowest that is free. Then call `listen`."""
+    def await_start(self, index: int = 0) -> None:
+        """Requests wait for the first replica, as they would for a replacement."""
+        if not (self.replicas or self._restart_deadlines):
+            self._await_replacement(index)
+
+    def fail_start(self, cause: str) -> None:
+        """Unless a replica is up, requests are refused until one is."""
+        if not self.replicas:
+            self.start_failure = cause
+            while self._restart_deadlines:
+                self._restart_deadlines.popitem()[1].cancel()
+            self.fail_all(self._start_error())
+
+    def retry_start(self) -> None:
+        """After `fail_start`: requests wait again."""
+        self.start_failure = None
+        if not self.starts_on_demand:
+            self.await_start()
+
+    def add_replica(self, engine: EngineHandle, index: int | None = None) -> Replica:
+        """By default with a lost one's index, or else the lowest that is free. Then `listen`."""
+        if (
+            index is not None and index in self.replicas
+        ):  # Its standby has taken over before its silence was noticed.
+            self._on_loss(self.replicas[index])
+        if index is None:
+            free = (index for index in itertools.count() if index not in self.replicas)
+            index = min(self._restart_deadlines, default=next(free))
         if self._restart_deadlines:
-            index = min(self._restart_deadlines)
-            self._restart_deadlines.pop(index).cancel()
-        else:
-            index = next(index for index in itertools.count() if index not in self.replicas)
+            awaited = index if index in self._restart_deadlines else min(self._restart_deadlines)
+            self._restart_deadlines.pop(awaited).cancel()
+        self.start_failure = self._loop = None
         metrics = self._metrics.engine(index)
         metrics.describe_cache(engine.cache_tokens)
         replica = self.replicas[index] = Replica(index, engine, metrics)
+        self._routing.join(replica)
         self.max_length = min(each.engine.max_length for each in self.replicas.values())
         self._dispatch()
         return replica
 
     def listen(self) -> None:
         """Take every replica's outputs on the running event loop from now on."""
+        self._loop = asyncio.get_running_loop()
         for replica in list(self.replicas.values()):
             callbacks = EngineCallbacks(
                 on_outputs=partial(self._on_outputs, replica),
@@ -80,11 +134,17 @@ class Dispatcher:
             )
             replica.engine.listen(callbacks)
 
+    def listen_unless_listening(self) -> None:
+        if self._loop is not asyncio.get_running_loop():
+            self.listen()
+
     def check_open(self) -> None:
         """Raises unless a request would be served, now or after a restart."""
         if self.is_shut_down:
             raise EngineDeadError("the engine was shut down")
-        if not self.replicas and not self._restart_deadlines:
+        if self.start_failure:
+            raise self._start_error()
+        if not (self.replicas or self._restart_deadlines or self.is_idle):
             raise EngineDeadError("the engine has died; its log has the cause")
 
     def check_room(self) -> None:
@@ -94,11 +154,16 @@ class Dispatcher:
             raise OverloadedError(f"the server is busy: {limit} requests are waiting already")
 
     def add(self, collector: Collector) -> RequestStats:
-        state = self._requests[collector] = RequestState(collector, next(self._arrivals))
+        if self.is_idle:
+            self.await_start()
+        state = self._requests[collector] = RequestState(collector, self.arrivals)
+        self.arrivals += 1
         if state.is_live and (seconds := self._policy.queue_timeout_s):
             state.deadline = asyncio.get_running_loop().call_later(seconds, self._expire, state)
         self._waiting.add(state)
         self._dispatch()
+        if state.is_live and self._policy.max_queued_requests:
+            self.publish_queued()
         return state.stats
 
     def abort(self, collector: Collector) -> None:
@@ -131,9 +196,20 @@ class Dispatcher:
             replica.engine.close()
 
     def _on_outputs(self, replica: Replica, step: StepOutputs) -> None:
-        for ended in replica.process_outputs(step):
+        was_in_doubt, had_suspects = replica.is_in_doubt, bool(replica.suspects)
+        endings = replica.process_outputs(step)
+        for ended in endings:
             self._finish(ended.state, ended.error)
-        self._dispatch()
+        # It looks at every replica, and most steps make room in none.
+        if (
+            endings
+            or step.admitted
+            or was_in_doubt
+            or self._has_room_unseen
+            or self._suspects
+            or had_suspects
+        ):
+            self._dispatch()
         self._remove_if_drained(replica)
 
     def _on_loss(self, replica: Replica) -> None:
@@ -142,7 +218,7 @@ class Dispatcher:
         for culprit in filter(self._suspects.is_last_try, replica.suspects):
             self._enqueue(self._suspects.excuse_others(culprit))
         if replica.status == "ready" and self._await_replacement(replica.index):
-            self._metrics.engine(replica.index).restarts.inc()
+            self._metrics.engine(replica.index).restarts.inc(int(self._peers.is_first))
         # Replicas that shared a machine die together, and no request should be tried in each.
         for other in self.replicas.values():
             other.is_in_doubt = True
@@ -171,6 +247,7 @@ class Dispatcher:
             self._suspects.discard(state)
         else:
             self.replicas[state.replica_index].remove(state)
+            self._has_room_unseen = True
         state.stats.close("error" if error else "abort", default_metrics=self._metrics.engine(0))
         if error:
             state.collector.fail(error)
@@ -184,8 +261,9 @@ class Dispatcher:
     def _detach(self, replica: Replica) -> list[RequestState]:
         """Close a replica's connection, and take its requests back."""
         del self.replicas[replica.index]
-        if replica.status == "draining" and not self.replicas and not self._restart_deadlines:
-            self._await_replacement(replica.index)
+        is_needed = self._requests or not self._policy.starts_on_demand
+        if replica.status == "draining" and is_needed:
+            self.await_start(replica.index)
         replica.engine.close()
         replica.is_removed.set()
         requests = sorted(replica.requests)
@@ -207,6 +285,7 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         """Move queued requests to the replicas that have room for them."""
+        self._has_room_unseen = False
         if not self._waiting and not self._suspects:
             return
         connected = list(self.replicas.values())
@@ -301,7 +380,11 @@ class Dispatcher:
         if not self.replicas and not self._restart_deadlines:
             self.fail_all(EngineDeadError("no worker group is left to run this request"))
 
+    def _start_error(self) -> EngineDeadError:
+        return EngineDeadError(f"this model could not start: {self.start_failure}")
+
     def _set_gauges(self) -> None:
+        self._metrics.is_idle.set(int(self.is_idle))
         ready = [replica for replica in self.replicas.values() if replica.status == "ready"]
         self._metrics.healthy_groups.set(len(ready))
         queued = (*self._waiting, *self._suspects)

@@ -44,6 +44,9 @@ class EngineHandle(Protocol):
     @property
     def max_num_seqs(self) -> int: ...
 
+    @property
+    def engine_id(self) -> int: ...
+
     def listen(self, callbacks: EngineCallbacks) -> None:
         """Deliver outputs on the running event loop from now on."""
 
@@ -73,6 +76,7 @@ class EngineClient:
         self.max_length = handshake.max_length
         self.first_sequence_id = handshake.first_sequence_id
         self.max_num_seqs = handshake.max_num_seqs
+        self.engine_id = handshake.engine_id
         self.backend = handshake.backend
         self.arithmetic = handshake.arithmetic
         self.is_up = True

@@ -20,6 +20,9 @@ class Policy:
     queue_timeout_s: float | None = None
     max_retries: int = 0
     restart_timeout_s: float = 0
+    most_replicas: int = 1
+    starts_on_demand: bool = False
+    """With no replica, a request waits for one, which its waiting brings about."""
 
     @classmethod
     def for_cluster(cls, args: ServerArgs) -> Self:
@@ -30,4 +33,6 @@ class Policy:
             queue_timeout_s=args.queue_timeout_s,
             max_retries=args.max_retries,
             restart_timeout_s=args.restart_timeout_s,
+            most_replicas=args.most_replicas,
+            starts_on_demand=args.fewest_replicas == 0,
         )

@@ -5,16 +5,18 @@ import itertools
 import logging
 import time
 from collections import Counter
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tailrace.dispatch.engine_client import EngineHandle
-from tailrace.dispatch.prefixes import PrefixIndex
 from tailrace.dispatch.request_state import RequestState
+from tailrace.dispatch.request_stats import ChoiceStats
 from tailrace.errors import InvalidRequestError
 from tailrace.telemetry.metrics import EngineMetrics
 from tailrace_workers.protocol.messages import (
     BACKGROUND,
     EngineCommands,
+    PlainOutputs,
     SchedulerStats,
     SequenceOutput,
     StepOutputs,
@@ -28,6 +30,15 @@ class EndedRequest(NamedTuple):
     error: Exception | None = None
 
 
+@dataclass(slots=True)
+class _Sequence:
+    state: RequestState
+    choice: int
+    stats: ChoiceStats
+    is_plain: bool = False
+    """Its next token needs only to be appended and counted."""
+
+
 class Replica:
     """It stands for one connection, so no output of a group that it replaced can reach it."""
 
@@ -38,7 +49,6 @@ class Replica:
         self.status: Literal["ready", "draining"] = "ready"
         self.is_removed = asyncio.Event()
         self.stats = SchedulerStats()
-        self.prefixes = PrefixIndex(engine.cache_tokens)
         self.requests: set[RequestState] = set()
         self.live_sequences = 0
         self.unproven: set[RequestState] = set()
@@ -50,7 +60,7 @@ class Replica:
         self._metrics = metrics
         # Engines see only these numbers, so callers' ids cannot collide there.
         self._sequence_ids = itertools.count(engine.first_sequence_id)
-        self._choices: dict[int, tuple[RequestState, int]] = {}  # By sequence id.
+        self._choices: dict[int, _Sequence] = {}  # By sequence id.
         self._queued: set[RequestState] = set()
         self._queued_by_kind: Counter[tuple[int, str | None]] = Counter()  # Priority and adapter.
 
@@ -62,6 +72,15 @@ class Replica:
     def waiting(self) -> int:
         """Live sequences in the engine's queue or on their way to it. They run before others."""
         return max(self.live_sequences - self.stats.running, 0)
+
+    @property
+    def all_running(self) -> int:
+        """With the sequences of other routers, as is `all_live`."""
+        return self.stats.running + self.stats.others_running
+
+    @property
+    def all_live(self) -> int:
+        return self.live_sequences + self.stats.others_live
 
     def begun(self) -> set[RequestState]:
         """The requests that the engine has admitted."""
@@ -84,7 +103,9 @@ class Replica:
         request = state.engine_request(self._sequence_ids, self.engine.max_length)
         self.engine.send(EngineCommands(add_requests=[request], aborts=[]))
         for sequence_id, choice in request.choices.items():
-            self._choices[sequence_id] = state, choice.choice_index
+            self._choices[sequence_id] = _Sequence(
+                state, choice.choice_index, state.stats.choices[choice.choice_index]
+            )
             state.sequence_ids.append(sequence_id)
         state.replica_index = self.index
         state.stats.metrics = self._metrics
@@ -116,25 +137,26 @@ class Replica:
         self.stats = step.stats
         self.is_in_doubt = False
         for sequence_id in step.admitted:
-            if sequence_id in self._choices:
-                state, choice = self._choices[sequence_id]
-                self._dequeue(state)
-                state.cancel_deadline()
-                state.stats.on_scheduled(choice, now - step.seconds)
+            if sequence := self._choices.get(sequence_id):
+                self._dequeue(sequence.state)
+                sequence.state.cancel_deadline()
+                sequence.state.stats.on_scheduled(sequence.choice, now - step.seconds)
 
         ended = []
-        generated = 0
-        for output in step.outputs:
+        generated, others = self._append_plain(step.plain_outputs, now)
+        for output in others + step.full_outputs:
             # An engine runs on for a step or two after a stop string or an abort.
-            if output.sequence_id not in self._choices:
+            if not (sequence := self._choices.get(output.sequence_id)):
                 continue
-            state, choice = self._choices[output.sequence_id]
+            state, choice = sequence.state, sequence.choice
             error = None
             if output.failure:
                 error = _engine_error(state, output.failure)
             else:
                 try:
                     generated += self._write(state, choice, output, now)
+                    has_begun = sequence.stats.tokens > 0 and bool(output.token_ids)
+                    sequence.is_plain = has_begun and state.collector.logs[choice].is_plain
                 except Exception as raised:
                     logger.exception("Request %r failed.", state.request.request_id)
                     error = raised
@@ -143,6 +165,34 @@ class Replica:
                 ended.append(EndedRequest(state, error))
         self._metrics.count_step(step, generated)
         return ended
+
+    def _append_plain(self, outputs: PlainOutputs, now: float) -> tuple[int, list[SequenceOutput]]:
+        """Most tokens pass through this loop. Returns its count, and the outputs that need more."""
+        others, count, choices = [], 0, self._choices
+        waits: dict[float, int] = {}  # By the time of the token before, which most share.
+        for sequence_id, token_id in zip(*outputs, strict=True):
+            sequence = choices.get(sequence_id)
+            if sequence is None or not sequence.is_plain:
+                others.append(SequenceOutput(sequence_id, [token_id]))
+                continue
+            state, stats = sequence.state, sequence.stats
+            state.collector.append(sequence.choice, token_id)
+            if state.stats.is_timed:
+                waits[stats.last_token] = waits.get(stats.last_token, 0) + 1
+            stats.last_token = now
+            stats.tokens += 1
+            count += 1
+            if not state.is_proven:
+                self._count_progress(state, 1)
+        for before, tokens in waits.items():
+            self._metrics.inter_token_latency.observe(now - before, tokens)
+        return count, others
+
+    def _count_progress(self, state: RequestState, tokens: int) -> None:
+        state.count_progress(tokens)
+        if state.is_proven:
+            self.unproven.discard(state)
+            self.suspects.discard(state)
 
     def _write(self, state: RequestState, choice: int, output: SequenceOutput, now: float) -> int:
         """Returns how many of the tokens were kept: a stop string drops those after it."""
@@ -155,10 +205,7 @@ class Replica:
         if added or log.finish_reason:
             state.stats.on_tokens(choice, added, output.cached_tokens, now)
         if not state.is_proven:
-            state.count_progress(added)
-            if state.is_proven:
-                self.unproven.discard(state)
-                self.suspects.discard(state)
+            self._count_progress(state, added)
         if log.finish_reason:
             if not output.finish_reason:
                 self.engine.send(EngineCommands(add_requests=[], aborts=[output.sequence_id]))
@@ -175,7 +222,10 @@ class Replica:
     def _dequeue(self, state: RequestState) -> None:
         if state in self._queued:
             self._queued.remove(state)
-            self._queued_by_kind -= Counter([(state.request.priority, state.adapter_digest)])
+            kind = state.request.priority, state.adapter_digest
+            self._queued_by_kind[kind] -= 1
+            if not self._queued_by_kind[kind]:
+                del self._queued_by_kind[kind]
 
 
 def _engine_error(state: RequestState, failure: str) -> Exception:

@@ -6,6 +6,7 @@ from tailrace.config.checkpoint import Checkpoint
 from tailrace.config.lora_modules import NamedAdapter
 from tailrace.dispatch.dispatcher import Dispatcher
 from tailrace.dispatch.engine_client import EngineHandle
+from tailrace.dispatch.peers import Peers
 from tailrace.dispatch.policy import Policy
 from tailrace.dispatch.request_stats import RequestStats
 from tailrace.errors import EngineDeadError
@@ -29,6 +30,7 @@ class FrontEnd:
         tokenizer: Tokenizer,
         engine: EngineHandle | None,
         policy: Policy | None = None,
+        peers: Peers | None = None,
     ) -> None:
         """In a cluster there is no `engine` yet: replicas are added as they start."""
         self.checkpoint = checkpoint
@@ -37,7 +39,9 @@ class FrontEnd:
         self.processor = InputProcessor(checkpoint, tokenizer)
         self.pooling = PoolingProcessor(checkpoint, tokenizer, self.processor.threads)
         self.metrics = Metrics(checkpoint.served_names[0], checkpoint.engine)
-        self.dispatcher = Dispatcher(policy or Policy(), self.metrics)
+        self.dispatcher = Dispatcher(
+            policy or Policy(), self.metrics, peers or Peers(), checkpoint.engine.max_model_len
+        )
         self._cache_resets = 0
         if engine:
             self.dispatcher.add_replica(engine)
@@ -47,14 +51,14 @@ class FrontEnd:
         return min(self.checkpoint.engine.max_model_len, self.dispatcher.max_length)
 
     def check_health(self) -> None:
-        """Raises unless a request would be served at once."""
-        self._check_open()
-        if not self.dispatcher.replicas:
+        """Raises unless a request would be served at once, or would start an idle model."""
+        self.check_open()
+        if not (self.dispatcher.replicas or self.dispatcher.starts_on_demand):
             raise EngineDeadError("no worker group is up; a new one is starting")
 
     def check_admission(self) -> None:
         """Call it before a live caller's requests are prepared, and again before they start."""
-        self._check_open()
+        self.check_open()
         self.dispatcher.check_room()
 
     async def prepare(
@@ -84,12 +88,20 @@ class FrontEnd:
         return self.start_with_stats(request)[0]
 
     def start_with_stats(self, request: Request) -> tuple[Collector, RequestStats]:
-        self._check_open()
+        self.check_open()
         if self._cache_resets:
             salt = f"{self._cache_resets}\0{request.cache_salt or ''}"
             request = dataclasses.replace(request, cache_salt=salt)
-        collector = Collector(request, self.tokenizer, self.metrics.chunk_tokens.observe)
+        collector = self.new_collector(request)
         return collector, self.dispatcher.add(collector)
+
+    def new_collector(self, request: Request) -> Collector:
+        return Collector(request, self.tokenizer, self.metrics.chunk_tokens.observe)
+
+    def resume(self, collector: Collector) -> None:
+        """Like `start`, for a new collector that has replayed the output so far."""
+        self.check_open()
+        self.dispatcher.add(collector)
 
     def reset_prefix_cache(self) -> None:
         """Later requests get other hashes, so no block cached so far is found again."""
@@ -102,6 +114,7 @@ class FrontEnd:
     def shutdown(self) -> None:
         self.dispatcher.shutdown()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
+        """Raises unless a request would be served, now or after a start."""
         self.dispatcher.check_open()
-        self.dispatcher.listen()
+        self.dispatcher.listen_unless_listening()

@@ -2,6 +2,7 @@
 
 import logging
 import reprlib
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -25,22 +26,56 @@ class ServedModel(NamedTuple):
     adapter: NamedAdapter | None
 
 
+class AdapterChanges:
+    """The adapters that were loaded at run time, and as None those that were unloaded."""
+
+    def __init__(self) -> None:
+        self._changes: dict[str, NamedAdapter | None] = {}
+
+    def read(self) -> Mapping[str, NamedAdapter | None]:
+        """The same object for as long as nothing changes."""
+        return self._changes
+
+    def write(self, name: str, adapter: NamedAdapter | None, is_configured: bool) -> None:
+        self._changes = self._changed(name, adapter, is_configured)
+
+    def _changed(
+        self, name: str, adapter: NamedAdapter | None, is_configured: bool
+    ) -> dict[str, NamedAdapter | None]:
+        changes = {**self.read(), name: adapter}
+        if adapter is None and not is_configured:
+            del changes[name]
+        return changes
+
+
 class ServedModels:
     """Names exist only here. Engines load an adapter when a request first brings it."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.base_names = checkpoint.served_names
-        self.adapters = {adapter.name: adapter for adapter in checkpoint.adapters}
+        self.changes = AdapterChanges()
+        """A server with several routers puts a shared one in its place."""
+        self._configured = {adapter.name: adapter for adapter in checkpoint.adapters}
+        self._adapters = self._configured
+        self._seen_changes: object = None
         self._checkpoint = checkpoint
         self._threads = InputThreads()  # Not the prompts' own: a download may take minutes.
         self._pending_loads = 0
+
+    @property
+    def adapters(self) -> Mapping[str, NamedAdapter]:
+        if (changes := self.changes.read()) is not self._seen_changes:
+            self._seen_changes = changes
+            both = {**self._configured, **changes}
+            self._adapters = {name: adapter for name, adapter in both.items() if adapter}
+        return self._adapters
 
     def find(self, name: str | None) -> ServedModel:
         """No name means the base model."""
         if not name or name in self.base_names:
             return ServedModel(name or self.base_names[0], adapter=None)
-        if name in self.adapters:
-            return ServedModel(name, self.adapters[name])
+        if adapter := self.adapters.get(name):
+            return ServedModel(name, adapter)
         names = [*self.base_names, *self.adapters]
         more = f" and {len(names) - _LISTED_NAMES} more" if names[_LISTED_NAMES:] else ""
         known = f"this server has {names[:_LISTED_NAMES]}{more}"
@@ -70,13 +105,14 @@ class ServedModels:
         finally:
             self._pending_loads -= 1
         self._check_name(module.name, replace)  # Another load may have ended meanwhile.
-        self.adapters[module.name] = adapter
+        self.changes.write(module.name, adapter, module.name in self._configured)
         logger.info("Loaded the LoRA adapter %r from %r.", module.name, module.path)
 
     def unload(self, name: str) -> None:
-        if self.adapters.pop(name, None) is None:
+        if name not in self.adapters:
             message = f"The lora adapter {reprlib.repr(name)} cannot be found."
             raise UnknownModelError(message, "lora_name")
+        self.changes.write(name, None, name in self._configured)
         logger.info("Unloaded the LoRA adapter %r.", name)
 
     def _check_name(self, name: str, replace: bool) -> None:

@@ -118,12 +118,14 @@ def _drop_no_op_keywords(schema: dict[str, Any]) -> None:
 
 def _limit_bounds(schema: dict[str, Any]) -> None:
     """llguidance overflows on those of 64-bit integers. A tighter bound still holds."""
-    for key in ("maximum", "exclusiveMaximum"):
-        if isinstance(schema.get(key), int | float):
-            schema[key] = min(schema[key], _LARGEST_BOUND)
-    for key in ("minimum", "exclusiveMinimum"):
-        if isinstance(schema.get(key), int | float):
-            schema[key] = max(schema[key], -_LARGEST_BOUND)
+    upper, lower = (
+        {key: schema[key] for key in keys if isinstance(schema.get(key), int | float)}
+        for keys in (("maximum", "exclusiveMaximum"), ("minimum", "exclusiveMinimum"))
+    )
+    if all(bound < _LARGEST_BOUND - 1 for bound in lower.values()):
+        schema.update({key: min(bound, _LARGEST_BOUND) for key, bound in upper.items()})
+    if all(bound > 1 - _LARGEST_BOUND for bound in upper.values()):
+        schema.update({key: max(bound, -_LARGEST_BOUND) for key, bound in lower.items()})
 
 
 def _is_composed(schema: dict[str, Any]) -> bool:

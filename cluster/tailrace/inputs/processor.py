@@ -52,6 +52,7 @@ class InputProcessor:
         self.threads = InputThreads()
         self._tokenizer = tokenizer
         self._defaults = checkpoint.defaults
+        self._max_output_tokens = checkpoint.max_output_tokens
         self._vocab_size = checkpoint.engine.shape.vocab_size
         self._max_model_len = checkpoint.engine.max_model_len
         self._grammars = GrammarChecker(self._vocab_size)
@@ -129,9 +130,9 @@ class InputProcessor:
             raise self._too_long(field, f"the prompt has more, or over {characters} characters")
         count = params.truncate_prompt_tokens
         if count == -1:
-            count = max(
-                self._max_model_len - (1 if params.max_tokens is None else params.max_tokens), 1
-            )
+            count = self._max_model_len - (1 if params.max_tokens is None else params.max_tokens)
+            if count < 1:
+                raise self._too_long(field, "max_tokens leaves no room for a prompt")
         if count is None or len(encoded.token_ids) <= count:
             return encoded
         kept = self._tokenizer.truncate(encoded.token_ids, count, params.truncation_side)
@@ -203,6 +204,7 @@ class InputProcessor:
             wanted = max(wanted, params.min_tokens, 1)
         elif shorten:
             wanted = max(min(wanted, room), params.min_tokens)
+        wanted = min(wanted, self._max_output_tokens or wanted)
         asked = f"the request needs {prompt_len} for the prompt and {wanted} for the output"
         if wanted > room:
             raise self._too_long(field, f"{asked}; shorten the prompt or lower max_tokens")

@@ -34,6 +34,8 @@ _BEFORE_CALL_FORMAT: tuple[_Step, ...] = (history.with_text_before_calls, with_c
 _LABEL = re.compile(r"5ca1ab1e\d+x")
 _TOOL = {"name": "f", "description": "b", "parameters": {"type": "object", "properties": {}}}
 _CACHED_OUTLINES = 128
+_MAX_OUTLINE = 96
+"""In messages. Some templates take time by the square of their number."""
 
 
 class Reshaper:
@@ -47,7 +49,8 @@ class Reshaper:
         self, messages: list[Message], tools: list[Message], add_generation_prompt: bool
     ) -> list[Message]:
         """The messages as the template takes them."""
-        steps = self._steps_for(json.dumps(_outline(messages)), bool(tools), add_generation_prompt)
+        outline = json.dumps(_outline(_without_repeats(messages)))
+        steps = self._steps_for(outline, bool(tools), add_generation_prompt)
         return self._apply(steps, messages, tools)
 
     def template_tools(self, tools: list[Message]) -> list[Message] | None:
@@ -87,6 +90,39 @@ class Reshaper:
             if shown > most_shown:
                 best, most_shown = steps, shown
         return best
+
+
+def _without_repeats(messages: list[Message]) -> list[Message]:
+    """Leaves out each stretch that leads back to where it began, and shows no new succession."""
+    runs: list[list[Message]] = []  # Each is a message, with the results of its calls.
+    for message in messages:
+        if message["role"] != "tool" or not runs:
+            runs.append([])
+        runs[-1].append(message)
+    kept: list[list[Message]] = []
+    shapes: list[object] = []
+    seen, last_new = set(), 0
+    for run in runs:
+        calls = [call["id"] for call in run[0].get("tool_calls", ())]
+        shape = (
+            tuple((each["role"], bool(each["content"]), "reasoning" in each) for each in run),
+            tuple(
+                isinstance(c["function"]["arguments"], dict) for c in run[0].get("tool_calls", ())
+            ),
+            calls == [each.get("tool_call_id") for each in run[1:]],
+        )
+        if (succession := (*shapes[-1:], shape)) not in seen:
+            seen.add(succession)
+            last_new = len(kept)
+        elif shape in shapes[last_new:]:
+            end = shapes.index(shape, last_new) + 1
+            del kept[end:], shapes[end:]
+            continue
+        kept.append(run)
+        shapes.append(shape)
+    left = [message for run in kept for message in run]
+    half = _MAX_OUTLINE // 2
+    return left if len(left) <= _MAX_OUTLINE else left[:half] + left[-half:]
 
 
 def _outline(messages: list[Message]) -> list[Message]:

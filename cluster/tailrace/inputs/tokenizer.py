@@ -234,8 +234,8 @@ class Tokenizer:
         if limit is not None:
             room = max(limit - self._backend.num_special_tokens_to_add(True), 0)
             shorter, longer = sorted((one, other), key=len)
-            shorter.truncate(min(len(shorter), room // 2))
-            longer.truncate(room - len(shorter))
+            _cut(shorter, min(len(shorter), room // 2))
+            _cut(longer, room - len(shorter))
         joined = self._backend.post_process(one, other)
         return joined.ids, joined.type_ids.index(1) if 1 in joined.type_ids else None
 
@@ -302,3 +302,9 @@ class Tokenizer:
         before: str = self._backend.decode(self._prefix_ids, skip_special_tokens=False)
         both: str = self._backend.decode([*self._prefix_ids, token_id], skip_special_tokens=False)
         return both[len(before) :].encode()
+
+
+def _cut(encoding: Any, length: int) -> None:
+    """In two steps: the parts that the last cut removes are kept, and a pair multiplies them."""
+    encoding.truncate(length + 1)
+    encoding.truncate(length)

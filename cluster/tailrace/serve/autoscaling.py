@@ -1,4 +1,4 @@
-"""How many groups are wanted. Serve cannot see their load, so the router works it out."""
+"""How many groups are wanted. Serve cannot see their load, so each router works it out."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -20,8 +20,8 @@ def wanted_groups(dispatcher: "Dispatcher") -> float:
     cache = 0.0
     running = 0.0
     for replica in replicas:
-        live = min(replica.live_sequences, replica.running)
-        cache += replica.stats.kv_cache_usage * live / max(replica.running, 1)
+        live = min(replica.all_live, replica.all_running)
+        cache += replica.stats.kv_cache_usage * live / max(replica.all_running, 1)
         running += live / replica.engine.max_num_seqs
     # A queue says that more groups are needed, but not how many.
     queued = dispatcher.queued_requests

@@ -26,7 +26,7 @@ _ROUTER_BACKEND = """\
     {%- if is_ours %}
     errorfile 502 {{ config.unavailable_file }}
     errorfile 503 {{ config.unavailable_file }}
-    retries 1
+    retries {{ [backend.servers | length, 1] | max }}
     option forwardfor
     # Serve fails on these if they are not UTF-8, or cuts the call at a time that they name.
     http-request del-header x-request-id if { req.fhdr(x-request-id) -m reg [^!-~] }

@@ -6,16 +6,20 @@ import os
 import re
 import time
 
-from tailrace.config import checkpoint
 from tailrace.config.api_key import read_api_key
-from tailrace.config.checkpoint import Checkpoint
-from tailrace.config.retry import retry_transient
-from tailrace.config.server_args import ServerArgs
+from tailrace.config.model_list import ModelArgs
 from tailrace.errors import StartupError
 from tailrace.serve import ports
-from tailrace.serve.drain import STOP_MARGIN_SECONDS
+from tailrace.serve.deployment_spec import DeploymentSpec, FailedModel
 from tailrace.serve.opening_line import log_opening_line
-from tailrace.serve.settings import HOOK, HOOK_VARIABLE, QUIET_LOCAL_RAY, SERVE_SETTINGS
+from tailrace.serve.planning import plan
+from tailrace.serve.settings import (
+    HOOK,
+    HOOK_VARIABLE,
+    QUIET_LOCAL_RAY,
+    SERVE_SETTINGS,
+    STOP_MARGIN_SECONDS,
+)
 from tailrace_workers.protocol.config import TransientStartupError
 
 logger = logging.getLogger(__name__)
@@ -27,16 +31,17 @@ _SIDE_PORTS = (
 )
 
 
-def serve_until_interrupted(args: ServerArgs, host: str, port: int) -> None:
+def serve_until_interrupted(models: list[ModelArgs], host: str, port: int) -> None:
     """It leaves Ray's processes running, for `supervise` to end."""
     read_api_key()
     ports.probe(host, port)
-    log_opening_line(args)
-    resolved = None
+    for model in models:
+        log_opening_line(model.args)
+    planned = None
     # A wrong model is refused before Ray starts. Retries wait until /health answers.
     with contextlib.suppress(TransientStartupError):
-        resolved = checkpoint.resolve(args)
-    stop_seconds = args.drain_timeout_s + STOP_MARGIN_SECONDS
+        planned = plan(models, waits=False)
+    stop_seconds = max(model.args.drain_timeout_s for model in models) + STOP_MARGIN_SECONDS
     os.environ["RAY_SERVE_SHUTDOWN_TIER_TIMEOUT_S"] = str(stop_seconds)
     os.environ["RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"] = "0"  # No router will follow.
     other_ports = (str(free) for free in ports.free_ports() if free != port)
@@ -53,14 +58,14 @@ def serve_until_interrupted(args: ServerArgs, host: str, port: int) -> None:
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     ray.init(address="local", include_dashboard=False)
-    if lack := shortage(args, gpus_by_node()):
+    if lack := shortage(models, gpus_by_node()):
         raise StartupError(lack)
     serve.start(
         http_options={"host": host, "port": port},
         controller_options={"runtime_env": {"env_vars": {HOOK_VARIABLE: HOOK}}},
     )
     with contextlib.suppress(KeyboardInterrupt):
-        _deploy(args, resolved or retry_transient(lambda: checkpoint.resolve(args)))
+        _deploy(planned or plan(models))
         address = f"[{host}]" if ":" in host else host
         logger.info("Listening on http://%s:%d. Press Ctrl-C to stop.", address, port)
         while True:
@@ -72,13 +77,13 @@ def serve_until_interrupted(args: ServerArgs, host: str, port: int) -> None:
     logger.info("Tailrace has stopped.")
 
 
-def _deploy(args: ServerArgs, resolved: Checkpoint) -> None:
+def _deploy(planned: list[DeploymentSpec | FailedModel]) -> None:
     from ray import serve
 
     from tailrace.serve.application import assemble
 
     try:
-        serve.run(assemble(args, resolved), name="tailrace")
+        serve.run(assemble(planned), name="tailrace")
     except RuntimeError as error:
         # Serve hands over a replica's error only as the text of its traceback.
         deployments = serve.status().applications["tailrace"].deployments.values()

@@ -143,6 +143,7 @@ class Leader(Rank):
         self._ranks: list[RankStatus] = []
         self._is_ready = asyncio.Event()
         self._is_retiring = asyncio.Event()
+        self._failure: str | None = None
         self._wanted_groups: dict[int, float] = {}  # By a connection's first sequence id.
 
     async def open_rendezvous(self) -> Rendezvous:
@@ -153,9 +154,16 @@ class Leader(Rank):
         self._ranks = ranks
         self._is_ready.set()
 
-    async def replica_info(self) -> ReplicaInfo | None:
-        """Waits until the group is ready. None if it is retiring."""
+    async def mark_failed(self, cause: str) -> None:
+        """It then runs no engine, and only tells routers why."""
+        self._failure = cause
+        self._is_ready.set()
+
+    async def replica_info(self) -> ReplicaInfo | str | None:
+        """Waits until the group is ready. None if it is retiring, or else why it cannot start."""
         await self._is_ready.wait()
+        if self._failure:
+            return self._failure
         if self._is_retiring.is_set():
             return None
         return ReplicaInfo(self._listener.endpoint, self._ranks)

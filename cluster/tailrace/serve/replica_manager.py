@@ -6,10 +6,13 @@ It never ends a group, which another router may be using. A group decides that i
 import asyncio
 import contextlib
 import logging
+from collections import deque
 from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import ActorDiedError, RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
 from tailrace.dispatch.dispatcher import Dispatcher
 from tailrace.dispatch.engine_client import EngineClient
@@ -18,11 +21,14 @@ from tailrace.errors import StartupError
 from tailrace.serve import engine_listener
 from tailrace.serve.autoscaling import wanted_groups
 from tailrace.serve.deployment_spec import DeploymentSpec
+from tailrace.serve.peers.group_ids import GroupIds
 from tailrace.serve.rank import RankStatus
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
+_POLLS_THAT_SEE_AN_ARRIVAL = 3  # Serve samples the wanted groups once a second.
+_IN_USE = 0.01  # It is rounded up to one group.
 _FAILURES_BEFORE_WARNING = 3  # Ray may not know yet that the group has died.
 
 
@@ -34,15 +40,27 @@ class _Connection(NamedTuple):
 
 
 class ReplicaManager:
-    def __init__(self, spec: DeploymentSpec, app_name: str, dispatcher: Dispatcher) -> None:
-        self.has_served = asyncio.Event()
-        """Set when the first replica is ready."""
+    def __init__(
+        self,
+        spec: DeploymentSpec,
+        app_name: str,
+        dispatcher: Dispatcher,
+        group_ids: GroupIds,
+        groups: DeploymentHandle[Any],
+    ) -> None:
+        self.has_served = False
+        self.backend = ""
         self.have_all_retired = False
         """No replica is up, and the last to go did not die."""
         self._args = spec.args
         self._prefix = spec.leader_prefix(app_name)
         self._dispatcher = dispatcher
-        self._backend = ""
+        self._group_ids = group_ids
+        self._groups = groups
+        self._model_name = spec.checkpoint.served_names[0]
+        self._label = f"{self._model_name}: " if spec.other_ranks else ""
+        self._waking: asyncio.Task[None] | None = None
+        self._recent_arrivals = deque([0], _POLLS_THAT_SEE_AN_ARRIVAL + 1)
         self._first_arithmetic: str | None = None
         self._watchers: dict[str, asyncio.Task[None]] = {}  # By the name of the leader's actor.
         self._connections: dict[Replica, _Connection] = {}
@@ -52,32 +70,51 @@ class ReplicaManager:
         try:
             while True:
                 await self._discover_leaders()
-                if self._args.max_replicas:
-                    wanted = wanted_groups(self._dispatcher)
-                    for connection in self._connections.values():
-                        first_id = connection.client.first_sequence_id
-                        connection.leader.report_wanted_groups.remote(first_id, wanted)
+                if self._args.is_autoscaled:
+                    self._report_demand()
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
-            for watcher in self._watchers.values():
-                watcher.cancel()
+            for task in (*self._watchers.values(), self._waking):
+                if task:
+                    task.cancel()
 
-    def status(self) -> dict[str, Any]:
-        """The body of /status."""
-        groups = {index: _absent(index, "restarting") for index in self._dispatcher.restarting}
+    def status(self) -> list[dict[str, Any]]:
+        """Its `groups` in /status."""
+        awaited = "restarting" if self.has_served and self._args.fewest_replicas else "starting"
+        groups = {index: _absent(awaited) for index in self._dispatcher.restarting}
         for index, replica in self._dispatcher.replicas.items():
             groups[index] = {
-                "id": index,
                 "state": replica.status,
-                "running": replica.running,
-                "waiting": replica.waiting,
+                "running": replica.all_running,
+                "waiting": max(replica.all_live - replica.all_running, 0),
                 "arithmetic": self._connections[replica].client.arithmetic,
                 "ranks": [rank._asdict() for rank in self._connections[replica].ranks],
             }
         for index in range(self._args.fewest_replicas):
-            if len(groups) < self._args.fewest_replicas:
-                groups.setdefault(index, _absent(index, "starting"))
-        return {"backend": self._backend, "groups": [groups[index] for index in sorted(groups)]}
+            if len(groups) < self._args.fewest_replicas and not self._dispatcher.start_failure:
+                groups.setdefault(index, _absent("starting"))
+        return [{"id": id_, "model": self._model_name, **groups[id_]} for id_ in sorted(groups)]
+
+    def _report_demand(self) -> None:
+        dispatcher = self._dispatcher
+        self._recent_arrivals.append(dispatcher.arrivals)
+        is_used = dispatcher.open_requests or dispatcher.arrivals != self._recent_arrivals[0]
+        wanted = max(wanted_groups(dispatcher), _IN_USE if is_used else 0)
+        for connection in self._connections.values():
+            first_id = connection.client.first_sequence_id
+            connection.leader.report_wanted_groups.remote(first_id, wanted)
+        is_waking = self._waking and not self._waking.done()
+        has_group = any(replica.status == "ready" for replica in self._connections)
+        if (
+            dispatcher.starts_on_demand
+            and dispatcher.open_requests
+            and not (has_group or is_waking)
+        ):
+            self._waking = asyncio.create_task(self._wake())
+
+    async def _wake(self) -> None:
+        with contextlib.suppress(RayError, RayServeException):
+            await self._groups.wake.remote()
 
     async def _discover_leaders(self) -> None:
         with contextlib.suppress(RayError):
@@ -100,7 +137,8 @@ class ReplicaManager:
                 connection = await self._connect(leader)
                 if connection is None:
                     return
-                await self._serve_until_removed(connection)
+                index = await asyncio.to_thread(self._group_ids.id_of, name)
+                await self._serve_until_removed(connection, index)
                 if connection.client.has_frozen:
                     await leader.exit_if_frozen.remote(self._args.freeze_timeout_s)
             except StartupError as error:
@@ -113,9 +151,12 @@ class ReplicaManager:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _connect(self, leader: Any) -> _Connection | None:
-        """None if the group retires first."""
+        """None if the group retires first, or cannot start."""
         failures = 0
         while info := await leader.replica_info.remote():
+            if isinstance(info, str):
+                await self._refuse_requests_while_failed(leader, info)
+                return None
             try:
                 client = await asyncio.to_thread(
                     engine_listener.connect, info.endpoint, self._args.freeze_timeout_s
@@ -130,18 +171,25 @@ class ReplicaManager:
                 return _Connection(leader, info.ranks, client)
         return None
 
-    async def _serve_until_removed(self, connection: _Connection) -> None:
+    async def _refuse_requests_while_failed(self, leader: Any, cause: str) -> None:
+        self._dispatcher.fail_start(cause)
+        with contextlib.suppress(RayError):
+            await leader.until_retiring.remote()  # It only ever dies.
+        if self._dispatcher.start_failure:
+            self._dispatcher.retry_start()
+
+    async def _serve_until_removed(self, connection: _Connection, index: int) -> None:
         if self._dispatcher.is_shut_down:
             connection.client.close()
             return
-        replica = self._dispatcher.add_replica(connection.client)
+        replica = self._dispatcher.add_replica(connection.client, index)
         self._connections[replica] = connection
-        self._backend = connection.client.backend
+        self.backend = connection.client.backend
         self._warn_if_arithmetic_differs(replica.index, connection.client.arithmetic)
         self._dispatcher.listen()
-        if self.has_served.is_set():
-            logger.info("Group %d is ready.", replica.index)
-        self.has_served.set()
+        if self.has_served or self._label or self._dispatcher.starts_on_demand:
+            logger.info("%sGroup %d is ready.", self._label, replica.index)
+        self.has_served = True
         self.have_all_retired = False
         draining = asyncio.create_task(self._drain_when_retiring(connection.leader, replica))
         try:
@@ -153,7 +201,10 @@ class ReplicaManager:
         if replica.status == "ready" and not self._dispatcher.is_shut_down:
             what = "froze" if connection.client.has_frozen else "died"
             logger.error(
-                "Group %d %s. Its requests go on, and it is replaced.", replica.index, what
+                "%sGroup %d %s. Its requests go on, and it is replaced.",
+                self._label,
+                replica.index,
+                what,
             )
 
     def _warn_if_arithmetic_differs(self, index: int, arithmetic: str) -> None:
@@ -171,12 +222,14 @@ class ReplicaManager:
         with contextlib.suppress(RayError):
             await leader.until_retiring.remote()
             requests = len(replica.requests)
-            logger.info("Group %d is retiring, with %d requests.", replica.index, requests)
+            logger.info(
+                "%sGroup %d is retiring, with %d requests.", self._label, replica.index, requests
+            )
             self._dispatcher.drain(replica)
             await asyncio.sleep(self._args.drain_timeout_s)
             self._dispatcher.remove_replica(replica)
         replica.engine.close()  # Ray may know of a lost node before the socket does.
 
 
-def _absent(index: int, state: str) -> dict[str, Any]:
-    return {"id": index, "state": state, "running": 0, "waiting": 0, "ranks": []}
+def _absent(state: str) -> dict[str, Any]:
+    return {"state": state, "running": 0, "waiting": 0, "ranks": []}

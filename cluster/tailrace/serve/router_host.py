@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -19,6 +20,8 @@ class RouterHost:
         worker: Any = ray._private.worker.global_worker
         self._replica = worker.actors[worker.actor_id]._replica_impl
         self._controller = self._replica._controller_handle
+        self.session_folder = Path(worker.node.get_session_dir_path())
+        """Ray's own, which lasts as long as the head node's processes."""
 
     async def address(self) -> tuple[str, int]:
         """Where clients reach the API."""

@@ -18,6 +18,9 @@ SERVE_SETTINGS = MappingProxyType(
 )
 """The same as in configs/llama.yaml, which explains them."""
 
+STOP_MARGIN_SECONDS = 5
+"""After a drain, for the errors to reach their clients, and the router to close."""
+
 HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 HOOK = "tailrace.serve.hook.install"
 """Users' config files name it, so it stays where it is."""

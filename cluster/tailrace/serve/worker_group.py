@@ -33,6 +33,7 @@ from tailrace_workers.protocol.placement import Placement
 logger = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 0.5
+_RETRY_SECONDS = 600
 _STANDBY_ANSWER_SECONDS = 10  # Their processes may be starting, or their node may be lost.
 
 
@@ -42,6 +43,8 @@ class WorkerGroup:
         configure_logging(self._args.log_format, self._args.log_level)
         self._spec = spec
         self._config = spec.checkpoint.engine
+        self._id = uuid.uuid4().hex
+        self._has_failed = False
         self._watch: asyncio.Task[None] | None = None
         self._drain: asyncio.Task[None] | None = None
         self._ranks: list[Any] = []
@@ -57,6 +60,11 @@ class WorkerGroup:
         except StartupError as error:
             if isinstance(error, InterruptedStartupError) and not attempt.is_last:
                 logger.warning("A group could not start, and is replaced: %s.", error)
+            elif spec.may_fail:
+                logger.error("%s cannot start: %s", spec.checkpoint.served_names[0], error)
+                self._has_failed = True
+                self._watch = asyncio.create_task(self._report_failure_then_exit(str(error)))
+                return
             else:
                 logger.error("Tailrace cannot start: %s", error)
             raise
@@ -71,10 +79,15 @@ class WorkerGroup:
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Serve calls this after the constructor, and at a redeploy that keeps the group."""
-        self._args = ServerArgs(**user_config)
+        args, self._args = self._args, ServerArgs(**user_config)
+        if self._has_failed and args.model_dump(mode="json") != user_config:
+            os._exit(1)  # A replacement tries again.
         configure_logging(self._args.log_format, self._args.log_level)
         self._configure_ranks_logging()
         self._update_standby()
+
+    async def wake(self) -> None:
+        """Serve starts a replica for a call that has none to go to."""
 
     async def check_health(self) -> None:
         """Serve starts a replacement for an unhealthy replica, and stops this one gracefully."""
@@ -106,11 +119,11 @@ class WorkerGroup:
             self._standby.close()
             self._standby = None
 
-    def _create_ranks(self, gpus_each: int) -> list[Any]:
+    def _create_ranks(self, gpus_each: float) -> list[Any]:
         """Ray tells the first ranks which GPUs the placement group has. Later ones use the same."""
         return [self._create(rank, gpus_each) for rank in range(self._config.ranks)]
 
-    def _create(self, rank: int, gpus: int) -> Any:
+    def _create(self, rank: int, gpus: float) -> Any:
         stage = rank // self._config.tensor_parallel_size
         reserved: Any = ray.util.get_current_placement_group()
         bundle = PlacementGroupSchedulingStrategy(reserved, stage)
@@ -121,7 +134,7 @@ class WorkerGroup:
         is_leader = rank == self._config.leader_rank
         if is_leader:
             prefix = self._spec.leader_prefix(serve.get_replica_context().app_name)
-            options["name"] = prefix + uuid.uuid4().hex
+            options["name"] = f"{prefix}{self._id}.{uuid.uuid4().hex}"
         actor: Any = ray.remote(**options)(Leader if is_leader else Rank)
         handle = actor.remote()
         handle.configure_logging.remote(self._args.log_format, self._args.log_level)
@@ -135,7 +148,7 @@ class WorkerGroup:
         """An outage of the Hub may last for any time, so it must not use Serve's attempts up."""
         backoff = Backoff()
         while True:
-            self._ranks = self._create_ranks(gpus_each=1)
+            self._ranks = self._create_ranks(gpus_each=self._spec.gpu_share)
             try:
                 return await self._start_within_deadline()
             except StartupError as error:
@@ -221,8 +234,16 @@ class WorkerGroup:
         """The ranks among which a machine's cores are divided, those of other groups included."""
         own = [other.host for other in locations].count(location.host)
         hosts = {n["NodeManagerAddress"] for n in ray.nodes() if n["Resources"].get("CPU")}
-        everyone = self._config.ranks * self._args.most_replicas
+        everyone = self._args.most_ranks + self._spec.other_ranks
         return max(own, math.ceil(everyone / max(len(hosts), 1)))
+
+    async def _report_failure_then_exit(self, cause: str) -> None:
+        """To Serve it is healthy, since a deployment that fails would fail all models."""
+        self._ranks = [self._create(self._config.leader_rank, gpus=0)]
+        with contextlib.suppress(RayError):
+            await self._ranks[0].mark_failed.remote(cause)
+            await self._ranks[0].sleep.remote(_RETRY_SECONDS)
+        os._exit(1)
 
     async def _restart_or_exit(self) -> None:
         try:

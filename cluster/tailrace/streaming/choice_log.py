@@ -9,7 +9,7 @@ from tailrace.streaming.stops import StopMatcher
 from tailrace_workers.protocol.messages import SequenceOutput
 
 # All choices of a request may end in one step, so none may leave much to decode for the end.
-_MAX_UNDECODED_TOKENS = 32
+MAX_UNDECODED_TOKENS = 32
 
 
 class ChoiceLog:
@@ -36,7 +36,10 @@ class ChoiceLog:
         end_tag = request.expected.reasoning_tags.end
         if stops and request.expected.is_chat and not any(end_tag in stop for stop in stops):
             self._answer_start = AnswerStart(request.expected)
-        self._is_plain = not params.stop and params.logprobs is None
+        self.is_plain = not params.stop and params.logprobs is None
+        """Its tokens need no look until they are read."""
+        self.check_at = 0
+        """For its collector: the length below which a new token changes nothing."""
 
     def decode_all(self) -> None:
         """Bring `pieces` up to date. Only a search for stop strings needs that at every token."""
@@ -45,12 +48,15 @@ class ChoiceLog:
             self._decoded = len(self.token_ids)
             self.pieces.append("".join(map(self._decoder.push, token_ids)))
 
+    def decode_if_behind(self) -> None:
+        if len(self.token_ids) - self._decoded >= MAX_UNDECODED_TOKENS:
+            self.decode_all()
+
     def extend(self, output: SequenceOutput) -> None:
         """Take an output's tokens, up to the one that completes a stop string."""
-        if self._is_plain and output.finish_reason is None:
+        if self.is_plain and output.finish_reason is None:
             self.token_ids += output.token_ids
-            if len(self.token_ids) - self._decoded > _MAX_UNDECODED_TOKENS:
-                self.decode_all()
+            self.decode_if_behind()
             return
         self.decode_all()
         for index, token_id in enumerate(output.token_ids):

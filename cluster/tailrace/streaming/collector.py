@@ -10,11 +10,12 @@ from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
 from tailrace.outputs import CompletionOutput, RequestOutput
 from tailrace.params import RequestOutputKind
-from tailrace.streaming.choice_log import ChoiceLog
+from tailrace.streaming.choice_log import MAX_UNDECODED_TOKENS, ChoiceLog
 from tailrace.streaming.logprobs_log import LogprobsLog
 from tailrace_workers.protocol.messages import SequenceOutput
 
 _POSITIONS_PER_TURN = 512
+_MAX_TEXT_TOKENS = 256
 
 
 class _Cursor(msgspec.Struct, frozen=True):
@@ -41,6 +42,8 @@ class Collector:
         self._is_streamed = request.params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._stream_n = request.streaming.stream_n
         self._max_delay_ms = request.streaming.max_delay_ms
+        has_delay = self._max_delay_ms is not None
+        self._tokens_until_check = 1 if has_delay else min(self._stream_n, MAX_UNDECODED_TOKENS)
         self._cursors = [_Cursor()] * len(self.logs)
         self._open_choices = len(self.logs)
         self.prompt_logprobs = LogprobsLog()
@@ -73,6 +76,19 @@ class Collector:
             self.prompt_logprobs.append(token_id, logprobs)
         self.logs[index].extend(output)
         self._check_due(index)
+
+    def append(self, index: int, token_id: int) -> None:
+        """A quick `write`, for a token that is neither first nor last in a plain log."""
+        log = self.logs[index]
+        log.token_ids.append(token_id)
+        if len(log.token_ids) >= log.check_at:
+            log.decode_if_behind()
+            self._check_due(index)
+
+    def replay(self, output: SequenceOutput) -> None:
+        """Before it is dispatched: a chunk that its only choice had elsewhere, which is due."""
+        self.write(0, output)
+        self._release(0)
 
     def restart_prompt_logprobs(self) -> None:
         """An engine that resumes the request sends them from the prompt's beginning."""
@@ -109,6 +125,19 @@ class Collector:
                 await asyncio.sleep(0)
         return self._take()
 
+    def take_text(self) -> str | None:
+        """A quick read for the stream of one choice, once `when_due` is done: only the new text.
+
+        None if the next output has more to say, so that it must be read whole.
+        """
+        log, start = self.logs[0], self._cursors[0]
+        is_long = len(log.token_ids) - start.tokens > _MAX_TEXT_TOKENS
+        if self._is_first_output or log.finish_reason or is_long or not self._due:
+            return None
+        self._due.clear()
+        self._advance(0)
+        return "".join(log.pieces[start.pieces :])
+
     def when_due(self) -> asyncio.Future[None]:
         """Done once the next read will not wait for the engine."""
         self._waiter = asyncio.get_running_loop().create_future()
@@ -129,18 +158,22 @@ class Collector:
         waiting = len(log.token_ids) - sent
         if log.finish_reason:
             self._open_choices -= 1
+        log.check_at = len(log.token_ids) + MAX_UNDECODED_TOKENS
         if not self._is_streamed:
             if self.ended:
                 self._due.update(range(len(self.logs)))
                 self._wake()
         elif log.finish_reason or waiting >= (self._stream_n if sent else 1):
             self._release(index)
-        elif waiting and self._max_delay_ms is not None and index not in self._timers:
-            loop, delay = asyncio.get_running_loop(), self._max_delay_ms / 1000
-            self._timers[index] = loop.call_later(delay, self._release, index)
+        else:
+            log.check_at = min(log.check_at, sent + self._stream_n) if waiting else 0
+            if waiting and self._max_delay_ms is not None and index not in self._timers:
+                loop, delay = asyncio.get_running_loop(), self._max_delay_ms / 1000
+                self._timers[index] = loop.call_later(delay, self._release, index)
 
     def _release(self, index: int) -> None:
-        self._stop_timer(index)
+        if self._timers:
+            self._stop_timer(index)
         self._due.add(index)
         self._wake()
 
@@ -183,8 +216,10 @@ class Collector:
         log.decode_all()
         tokens, at_end = len(log.token_ids), log.finish_reason is not None
         self._cursors[index] = _Cursor(tokens, len(log.pieces), log.cumulative_logprob, at_end)
-        self._stop_timer(index)
+        if self._timers:
+            self._stop_timer(index)
         if self._is_streamed:
+            log.check_at = tokens + self._tokens_until_check if tokens else 0
             self._count_chunk(tokens - start.tokens)
         return start
 

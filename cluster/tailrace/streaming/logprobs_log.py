@@ -37,6 +37,12 @@ class LogprobsLog:
     def token_id(self, position: int) -> int:
         return self._token_ids[position]
 
+    def entry(self, position: int) -> TokenLogprobs:
+        """As it was appended."""
+        top = slice(self._top_bounds[position], self._top_bounds[position + 1])
+        top_ids, top_logprobs = self._top_ids[top].tolist(), self._top_logprobs[top].tolist()
+        return TokenLogprobs(self._logprobs[position], self._ranks[position], top_ids, top_logprobs)
+
     def ranked(self, position: int) -> Ranked:
         ranked = {self._token_ids[position]: (self._logprobs[position], self._ranks[position])}
         top = slice(self._top_bounds[position], self._top_bounds[position + 1])

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import operator
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Self
 
-from prometheus_client import CollectorRegistry
+from prometheus_client.registry import Collector
 
 _logger = logging.getLogger("tailrace.load")
 _LINE = (
@@ -41,7 +43,7 @@ class _Totals(NamedTuple):
     groups: float
 
     @classmethod
-    def read(cls, registry: CollectorRegistry) -> Self:
+    def read(cls, registry: Collector) -> Self:
         sums: defaultdict[str, float] = defaultdict(float)
         for family in registry.collect():
             for sample in family.samples:
@@ -49,15 +51,18 @@ class _Totals(NamedTuple):
         return cls(time.monotonic(), **{field: sums[name] for field, name in _SOURCES.items()})
 
 
-async def log_load(registry: CollectorRegistry, interval_s: float = 5) -> None:
-    """Runs until it is cancelled."""
-    before = _Totals.read(registry)
+async def log_load(read: Callable[[], Awaitable[Collector | None]], interval_s: float = 5) -> None:
+    """Runs until it is cancelled. `read` gives None while another router writes the line."""
+    before: _Totals | None = None
     hit_share = 0.0
     while True:
-        await asyncio.sleep(interval_s)
-        now = _Totals.read(registry)
-        change = _Totals(*(new - old for new, old in zip(now, before, strict=True)))
+        registry = await read()
+        now = await asyncio.to_thread(_Totals.read, registry) if registry else None
+        change = _Totals(*map(operator.sub, now, before)) if now and before else None
         before = now
+        if not (now and change):
+            await asyncio.sleep(interval_s)
+            continue
         if change.prefix_queries:  # Otherwise the last rate stands, as during one long stream.
             hit_share = change.prefix_hits / change.prefix_queries
         if now.running or now.waiting or change.prompt_tokens or change.generation_tokens:
@@ -70,3 +75,4 @@ async def log_load(registry: CollectorRegistry, interval_s: float = 5) -> None:
                 "prefix_hit_percent": round(100 * hit_share, 1),
             }
             _logger.info(_LINE, figures, extra=figures)
+        await asyncio.sleep(interval_s)

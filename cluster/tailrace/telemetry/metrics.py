@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 
+from tailrace.telemetry.histograms import Histogram, HistogramFamily
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.messages import SchedulerStats, StepOutputs
-
-_Kind = TypeVar("_Kind", Counter, Gauge, Histogram)
 
 # fmt: off
 _FIRST_TOKEN_SECONDS = (
@@ -28,7 +27,7 @@ _PAUSE_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _CHUNK_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-class _Registry(CollectorRegistry):
+class Registry(CollectorRegistry):
     def __init__(self) -> None:
         super().__init__()
         self.refreshers: list[Callable[[], None]] = []
@@ -51,27 +50,30 @@ class _Families:
         self._families: dict[str, Any] = {}
 
     def counter(self, name: str, description: str, **labels: object) -> Counter:
-        return self._series(partial(Counter, name, description), name, labels)
+        series: Counter = self._series(partial(Counter, name, description), name, labels)
+        return series
 
     def gauge(self, name: str, description: str, **labels: object) -> Gauge:
-        return self._series(partial(Gauge, name, description), name, labels)
+        series: Gauge = self._series(partial(Gauge, name, description), name, labels)
+        return series
 
     def histogram(
         self, name: str, description: str, buckets: Sequence[float], **labels: object
     ) -> Histogram:
-        return self._series(partial(Histogram, name, description, buckets=buckets), name, labels)
+        make = partial(HistogramFamily, name, description, buckets)
+        series: Histogram = self._series(make, name, labels)
+        return series
 
-    def _series(self, make: Callable[..., _Kind], name: str, labels: dict[str, object]) -> _Kind:
+    def _series(self, make: Callable[..., Any], name: str, labels: dict[str, object]) -> Any:
         labels = {"model_name": self._model_name, **labels}
         if name not in self._families:
             self._families[name] = make(labelnames=list(labels), registry=self._registry)
-        series: _Kind = self._families[name].labels(**labels)
-        return series
+        return self._families[name].labels(**labels)
 
 
 class Metrics:
     def __init__(self, model_name: str, config: EngineConfig) -> None:
-        self.registry = _Registry()
+        self.registry = Registry()
         self.engines: dict[int, EngineMetrics] = {}
         self._config = config
         self._families = _Families(self.registry, model_name)
@@ -80,6 +82,7 @@ class Metrics:
         self.healthy_groups = families.gauge(
             "tailrace_healthy_groups", "Groups that take requests."
         )
+        self.is_idle = families.gauge("tailrace_model_idle", "1 while it has given its groups up.")
         self.resumed_streams = families.counter(
             "tailrace_resumed_streams", "Requests that went on after their group left."
         )

@@ -14,7 +14,7 @@ class Reply:
         self,
         tool_choice: ToolChoice | None,
         codes: MarkerCodes,
-        new_id: Callable[[], str],
+        new_id: Callable[[int], str],
         skip_special_tokens: bool,
     ) -> None:
         self.text = Scanner(codes)
@@ -50,7 +50,8 @@ class Reply:
         self.text.commit()
         self.num_calls += 1
         if self._is_call_wanted():
-            self._events.append(CallStart(self.num_calls - 1, self._new_id(), self.spell(name)))
+            index = self.num_calls - 1
+            self._events.append(CallStart(index, self._new_id(index), self.spell(name)))
 
     def add_arguments(self, piece: str) -> None:
         """More JSON."""

@@ -1,7 +1,11 @@
 """Turns a chat reply into events, as it is written."""
 
+import random
+from functools import partial
+
 from tailrace.tools.events import Event
 from tailrace.tools.expected_reply import ExpectedReply
+from tailrace.tools.formats.base import CallFormat
 from tailrace.tools.reply import Reply
 from tailrace.tools.scanner import Parsing
 
@@ -12,10 +16,16 @@ class ReplyParser:
     Whitespace around reasoning and calls is dropped. A reply with neither is left as it is.
     """
 
-    def __init__(self, expected: ExpectedReply, skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self, expected: ExpectedReply, skip_special_tokens: bool = True, id_seed: str | None = None
+    ) -> None:
+        """With the same `id_seed`, a reply's calls get the same ids again."""
         self._expected = expected
         self._reply = Reply(
-            expected.tool_choice, expected.codes, expected.call_format.new_id, skip_special_tokens
+            expected.tool_choice,
+            expected.codes,
+            partial(_call_id, expected.call_format, id_seed),
+            skip_special_tokens,
         )
         self._is_plain = False
         self._parsing = self._parse()
@@ -49,3 +59,7 @@ class ReplyParser:
         yield from expected.call_format.parse(reply)
         reply.add_text(text.take_rest())
         self._is_plain = True
+
+
+def _call_id(call_format: CallFormat, seed: str | None, index: int) -> str:
+    return call_format.call_id(random.Random(seed and f"{seed}/{index}").randbytes(12).hex())

@@ -31,7 +31,7 @@ async def test_responses_are_counted_once_under_their_routes_template_and_logged
         return guarded
 
     app.add_middleware(guard)
-    record_responses(app, registry, "m", access_log=True)
+    record_responses(app, registry, ["m"], access_log=True)
     proxied = [("X-Forwarded-For", "the client's own"), ("X-Forwarded-For", "10.0.0.7")]
     transport = httpx.ASGITransport(app, raise_app_exceptions=False)
     async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:

@@ -73,7 +73,7 @@ async def test_the_load_is_logged_over_all_groups_and_only_while_busy(logged_lin
 
     configure_logging("json")
     Gauge("tailrace_healthy_groups", "groups", registry=registry).set(2)
-    task = asyncio.create_task(log_load(registry, interval_s=0.01))
+    task = asyncio.create_task(log_load(lambda: asyncio.sleep(0, registry), interval_s=0.01))
     await asyncio.sleep(0.05)
     assert logged_lines() == []
 

@@ -34,6 +34,8 @@ class FrontEndConnection:
         self.sender = Sender(connection)
         self.open_ids: set[int] = set()
         """Its sequences that have not ended."""
+        self.live_ids: set[int] = set()
+        """Those of them that are not in the background."""
         self._admitted_ids: set[int] = set()
         self._reader = wire.MessageReader(connection)
         self._last_stats = SchedulerStats()
@@ -48,9 +50,11 @@ class FrontEndConnection:
 
     def forget(self, sequence_id: int) -> None:
         self.open_ids.discard(sequence_id)
+        self.live_ids.discard(sequence_id)
         self._admitted_ids.discard(sequence_id)
 
-    def send_step(self, step: StepOutputs, is_alone: bool) -> None:
+    def send_step(self, step: StepOutputs, all_live: int | None) -> None:
+        """`all_live` counts the live sequences of all front ends, and is None if this is alone."""
         open_ids = self.open_ids
         admitted = tuple(filter(open_ids.__contains__, step.admitted))
         self._admitted_ids.update(admitted)
@@ -59,9 +63,13 @@ class FrontEndConnection:
         for output in full:
             if output.finish_reason or output.failure:
                 self.forget(output.sequence_id)
-        stats = step.stats if is_alone else self._own_stats(step.stats)
-        has_news = plain.sequence_ids or full or step.computed_tokens or step.preemptions
-        if has_news or stats != self._last_stats:
+        stats, last = self._own_stats(step.stats, all_live), self._last_stats
+        has_news = (
+            plain.sequence_ids or full or admitted or step.computed_tokens or step.preemptions
+        )
+        # What only the others change can wait for a heartbeat.
+        has_moved = (stats.running, stats.waiting) != (last.running, last.waiting)
+        if has_news or has_moved or (all_live is None and stats != last):
             self._last_stats = stats
             self.sender.send(
                 step._replace(
@@ -69,9 +77,9 @@ class FrontEndConnection:
                 )
             )
 
-    def send_heartbeat(self, stats: SchedulerStats, is_alone: bool) -> None:
+    def send_heartbeat(self, stats: SchedulerStats, all_live: int | None) -> None:
         if not self.sender.backlog_bytes:  # Else they would pile up while nobody reads.
-            self._last_stats = stats if is_alone else self._own_stats(stats)
+            self._last_stats = self._own_stats(stats, all_live)
             self.sender.send(StepOutputs([], self._last_stats))
 
     def _own_outputs(self, outputs: PlainOutputs) -> PlainOutputs:
@@ -80,10 +88,17 @@ class FrontEndConnection:
         is_own = list(map(self.open_ids.__contains__, outputs.sequence_ids))
         return PlainOutputs._make(list(compress(column, is_own)) for column in outputs)
 
-    def _own_stats(self, stats: SchedulerStats) -> SchedulerStats:
+    def _own_stats(self, stats: SchedulerStats, all_live: int | None) -> SchedulerStats:
         """Steps do not say which sequences they preempt, so those may still count as running."""
+        if all_live is None:
+            return stats
         running = min(len(self._admitted_ids), stats.running)
-        return stats._replace(running=running, waiting=len(self.open_ids) - running)
+        return stats._replace(
+            running=running,
+            waiting=len(self.open_ids) - running,
+            others_running=stats.running - running,
+            others_live=max(all_live - len(self.live_ids), 0),
+        )
 
 
 class Sender:

@@ -1,8 +1,9 @@
-"""A leader's step loop, for any number of front ends. During a redeploy there are two routers."""
+"""A leader's step loop, for any number of front ends."""
 
 import itertools
 import logging
 import os
+import secrets
 import select
 import socket
 import threading
@@ -13,6 +14,7 @@ import msgspec
 
 from tailrace_workers.engine.front_end import FrontEndConnection, RawCommands
 from tailrace_workers.protocol.messages import (
+    BACKGROUND,
     SEQUENCE_IDS_PER_CONNECTION,
     AddChoices,
     EngineCommands,
@@ -43,6 +45,7 @@ class StepLoop:
         self.connections: tuple[FrontEndConnection, ...] = ()
         """Replaced whole, so that any thread may read it."""
         self._engine = engine
+        self._engine_id = secrets.randbits(32)
         self._first_ids = itertools.count(0, SEQUENCE_IDS_PER_CONNECTION)
         self._connections_lock = threading.Lock()
         self._wake_reader, self._wake_writer = os.pipe()
@@ -70,6 +73,7 @@ class StepLoop:
                 max_num_seqs=engine.max_num_seqs,
                 max_length=engine.max_length,
                 arithmetic=engine.arithmetic,
+                engine_id=self._engine_id,
             )
             front_end.sender.send(handshake)
             self.connections += (front_end,)
@@ -103,8 +107,12 @@ class StepLoop:
                 logger.warning("A router has stopped reading, so its requests are dropped.")
                 self._disconnect(front_end)
         step = self._engine.step()
+        all_live = _count_live(connections)
+        # Routers add their counters up, so only one is told the figures of the whole step.
+        told = next((each for each in connections if each.open_ids), None)
+        untold = step._replace(computed_tokens=0, preemptions=0)
         for front_end in connections:
-            front_end.send_step(step, is_alone)
+            front_end.send_step(step if front_end is told or is_alone else untold, all_live)
 
     def _wait_for_commands(self, timeout_ms: int | None) -> None:
         """A new connection also ends the wait."""
@@ -139,6 +147,8 @@ class StepLoop:
             else:
                 for sequence_id in request.choices:
                     _claim(front_end, sequence_id)
+                if request.priority < BACKGROUND:
+                    front_end.live_ids.update(request.choices)
                 add_requests.append(request)
         aborts = [each for each in commands.aborts if each in front_end.open_ids]
         for sequence_id in aborts:
@@ -161,7 +171,7 @@ class StepLoop:
                 self._last_heartbeat = time.monotonic()
                 connections = self.connections
                 for front_end in connections:
-                    front_end.send_heartbeat(self._engine.stats, is_alone=len(connections) == 1)
+                    front_end.send_heartbeat(self._engine.stats, _count_live(connections))
 
 
 def serve(engine: "Engine | EncoderEngine", connection: socket.socket) -> None:
@@ -169,6 +179,10 @@ def serve(engine: "Engine | EncoderEngine", connection: socket.socket) -> None:
     loop = StepLoop(engine)
     loop.connect(connection)
     loop.run_until_disconnected()
+
+
+def _count_live(connections: tuple[FrontEndConnection, ...]) -> int | None:
+    return sum(len(each.live_ids) for each in connections) if len(connections) > 1 else None
 
 
 def _claim(front_end: FrontEndConnection, sequence_id: int) -> None:

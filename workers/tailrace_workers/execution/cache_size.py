@@ -22,6 +22,7 @@ from tailrace_workers.scheduling.plan import (
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 2 * _GIB
+_MAX_CONTEXT_BYTES = 2**30  # Of a process, outside torch's allocator.
 _ALLOCATOR_GAP_BYTES = _GIB // 4  # Steps of other sizes leave gaps that the heaviest does not.
 
 
@@ -107,6 +108,7 @@ def profile_gpu(
     run_step: Callable[[ModelRunner], object],
     capture_graphs: Callable[[ModelRunner], None],
     free_at_start: int,
+    shares_gpu: bool = False,
 ) -> GpuMemory:
     """On a runner with a tiny KV cache. Graphs hold the cache's address, so these are dropped."""
     torch.cuda.empty_cache()
@@ -124,6 +126,8 @@ def profile_gpu(
     del runner
     free, total = _free_bytes(), torch.cuda.mem_get_info()[1]
     ours = max(free_at_start - free, torch.cuda.memory_reserved())
+    if shares_gpu:  # What a neighbour has loaded meanwhile is not ours.
+        ours = min(ours, torch.cuda.memory_reserved() + _MAX_CONTEXT_BYTES)
     return GpuMemory(total, free, ours, step, graphs, graph_set_up)
 
 

@@ -175,6 +175,7 @@ def _start_runner(
                 vocab_size=config.shape.vocab_size,
             ),
             free_at_start=free_at_start,
+            shares_gpu=config.shares_gpu,
         )
         measure = partial(capture_graphs, warm_up=True, activity="measuring CUDA graphs")
         gpu, has_captured = _profile_gpu(profile, measure, record, parallel)

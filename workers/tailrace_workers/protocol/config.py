@@ -82,6 +82,8 @@ class EngineConfig:
     tokenizer_source: tuple[str, str | None] = ("", None)
     """A folder or repository, and its commit."""
     download_dir: str | None = None
+    shares_gpu: bool = False
+    """Other models may take memory on its GPU at any time."""
 
     @property
     def ranks(self) -> int:

@@ -186,6 +186,9 @@ class SchedulerStats(NamedTuple):
     waiting: int = 0
     kv_cache_usage: float = 0.0
     """Of its fullest pool."""
+    others_running: int = 0
+    others_live: int = 0
+    """The other front ends' sequences that are not in the background, running or not."""
 
 
 class StepOutputs(NamedTuple):
@@ -223,3 +226,5 @@ class Handshake(NamedTuple):
     """The longest sequence that it takes. With only windows, that may exceed `cache_tokens`."""
     arithmetic: str = ""
     """Engines with different ones may give a request different tokens."""
+    engine_id: int = 0
+    """Random, and the same for every connection to one engine."""

@@ -14,7 +14,7 @@ from tailrace.api.streaming import EventStream, add_named_event
 from tailrace.errors import EngineDeadError
 from tailrace.inputs.request import Request
 from tailrace.inputs.tokenizer import Tokenizer
-from tailrace.outputs import CompletionOutput
+from tailrace.outputs import CompletionOutput, RequestOutput
 from tailrace.streaming.collector import Collector
 from tailrace.streaming.detokenizer import Detokenizer
 from tailrace.tools.events import Arguments, CallStart, Event, Reasoning
@@ -47,13 +47,15 @@ class BlockReply(abc.ABC):
 
     keep_alive: bytes
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, is_streamed: bool) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, is_streamed: bool, id_seed: str | None = None
+    ) -> None:
         self.is_streamed = is_streamed
         self._request = request
         self._tokenizer = tokenizer
         self._pacer = Pacer()
         self._blocks: list[Block] = []
-        self._parser = ReplyParser(request.expected, request.params.skip_special_tokens)
+        self._parser = ReplyParser(request.expected, request.params.skip_special_tokens, id_seed)
         self._events = bytearray()
 
     async def whole(self, collectors: list[Collector]) -> Json:
@@ -64,19 +66,27 @@ class BlockReply(abc.ABC):
 
     async def stream(self, collectors: list[Collector], stream: EventStream) -> None:
         (collector,) = collectors
-        self._on_accepted()
-        if self._events:
-            await stream.write(self._take_events())
+        if events := self.first_events():
+            await stream.write(events)
         async for outputs in collector:
-            if outputs.prompt_token_ids is not None:
-                self._on_first_output(
-                    Usage(len(outputs.prompt_token_ids), collector.cached_tokens, 0, 0)
-                )
-            (output,) = outputs.outputs
-            await self._read(output, collector)
-            if self._events:
-                await stream.write(self._take_events())
+            if events := await self.next_events(outputs, collector):
+                await stream.write(events)
+
+    def first_events(self) -> bytearray:
+        self._on_accepted()
+        return self._take_events()
+
+    async def next_events(self, outputs: RequestOutput, collector: Collector) -> bytearray:
+        """Those of the last outputs are left for `last_events`."""
+        if outputs.prompt_token_ids is not None:
+            cached = collector.cached_tokens
+            self._on_first_output(Usage(len(outputs.prompt_token_ids), cached, 0, 0))
+        (output,) = outputs.outputs
+        await self._read(output, collector)
+        if not output.finished():
+            return self._take_events()
         await self._finish(output, await self._usage(collector))
+        return bytearray()
 
     def last_events(self, error: BaseException | None) -> bytes:
         if error is not None:

@@ -1,11 +1,12 @@
 """`/v1/chat/completions`"""
 
 import time
+from functools import cached_property
 from typing import Any
 
 from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import logprobs, reply_size
-from tailrace.api.openai.choices import ChoicesReply
+from tailrace.api.openai.choices import ChoicesReply, ChunkTemplate
 from tailrace.api.openai.schemas import ChatBody
 from tailrace.api.pacing import Pacer
 from tailrace.frontend.served_models import ServedModel
@@ -14,10 +15,11 @@ from tailrace.inputs.tokenizer import Tokenizer
 from tailrace.outputs import CompletionOutput, RequestOutput, ToolCall
 from tailrace.params import checked_copy
 from tailrace.streaming.collector import Collector
-from tailrace.tools.events import Event, as_message
+from tailrace.tools.events import Event, Text, as_message
 from tailrace.tools.reply_parser import ReplyParser
 
 _SLICE_CHARACTERS = 256
+_GOING_ON = CompletionOutput(0, "", [], None, None, finish_reason=None, stop_reason=None)
 
 
 async def prepare(
@@ -84,6 +86,19 @@ class _ChatFormatter:
         ]
         self._formatted_positions = [0] * request.params.n
         self._pacer = Pacer()
+        self.has_only_text = request.params.n == 1 and not (body.logprobs or body.return_token_ids)
+
+    @cached_property
+    def _template(self) -> ChunkTemplate:
+        choice = self._choice(_GOING_ON, self._parsers[0], {"content": ChunkTemplate.PLACE})
+        return ChunkTemplate(self._body, self.header, choice)
+
+    def text_chunk(self, text: str) -> bytes:
+        parser = self._parsers[0]
+        events = parser.push(text, is_last=False)
+        if len(events) == 1 and type(events[0]) is Text:
+            return self._template.with_text(events[0].text)
+        return self._template.event_for(self._choice(_GOING_ON, parser, self._delta(events)))
 
     async def parts(
         self, prompt_index: int, output: RequestOutput, collector: Collector

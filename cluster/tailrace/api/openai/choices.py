@@ -16,6 +16,7 @@ from tailrace.outputs import RequestOutput
 from tailrace.streaming.collector import Collector
 
 _DONE = b"data: [DONE]\n\n"
+_encode = msgspec.json.Encoder().encode
 
 
 class Formatter(Protocol):
@@ -31,6 +32,29 @@ class Formatter(Protocol):
 
         The last parts are those of `output.outputs`, one each. Logprobs are read from `collector`.
         """
+
+    has_only_text: bool
+    """Between its first and last, each chunk of its one choice follows from the new text alone."""
+
+    def text_chunk(self, text: str) -> bytes:
+        """That chunk's event, with `has_only_text`."""
+
+
+class ChunkTemplate:
+    """An event that is encoded once, but for one text in it."""
+
+    PLACE = "\0"
+
+    def __init__(self, body: GenerationBody, header: Json, choice: Json) -> None:
+        self._header = header | ({"usage": None} if body.stream_options.include_usage else {})
+        whole = self.event_for(choice)
+        self._before, _, self._after = whole.rpartition(_encode(self.PLACE))
+
+    def event_for(self, choice: Json) -> bytes:
+        return b"data: %b\n\n" % _encode(self._header | {"choices": [choice]})
+
+    def with_text(self, text: str) -> bytes:
+        return self._before + _encode(text) + self._after
 
 
 class ChoicesReply:
@@ -57,14 +81,28 @@ class ChoicesReply:
         formatter = self._formatter
         header = formatter.header | ({"usage": None} if options.include_usage else {})
         tokens_sent = 0
+        is_plain = formatter.has_only_text and not (
+            collectors[1:] or options.continuous_usage_stats
+        )
         async with contextlib.aclosing(_interleave(collectors)) as outputs:
             async for index, output in outputs:
                 parts = await formatter.parts(index, output, collectors[index])
                 if options.continuous_usage_stats:
                     tokens_sent = _add_usage(parts, output, collectors, tokens_sent)
                 await stream.send(header, parts)
+                if is_plain and not output.finished:
+                    await self._stream_text(collectors[0], stream)
         if options.include_usage:
             await stream.send(header, [{"choices": [], "usage": _usage(collectors)}])
+
+    async def _stream_text(self, collector: Collector, stream: EventStream) -> None:
+        """Most tokens pass through this loop. It returns when an output must be read whole."""
+        text_chunk = self._formatter.text_chunk
+        while True:
+            await collector.when_due()
+            if (text := collector.take_text()) is None:
+                return
+            await stream.write(text_chunk(text))
 
     def last_events(self, error: BaseException | None) -> bytes:
         if error is None:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import time
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tailrace import validation
 from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import reply_size
-from tailrace.api.openai.choices import ChoicesReply
+from tailrace.api.openai.choices import ChoicesReply, ChunkTemplate
 from tailrace.api.openai.logprobs import Columns, CompletionLogprobs, for_prompt
 from tailrace.api.openai.schemas import MAX_CHOICES_PER_REQUEST, PROMPT_KINDS, CompletionBody
 from tailrace.api.pacing import Pacer
@@ -110,6 +111,15 @@ class _CompletionFormatter:
         self._begun: set[int] = set()
         self._logprobs: dict[int, CompletionLogprobs] = {}
         self._pacer = Pacer()
+        self.has_only_text = params.n == 1 and params.logprobs is None and not body.return_token_ids
+
+    @cached_property
+    def _template(self) -> ChunkTemplate:
+        output = CompletionOutput(0, ChunkTemplate.PLACE, [], None, None, None, None)
+        return ChunkTemplate(self._body, self.header, self._choice(0, output, _NO_PREFIX))
+
+    def text_chunk(self, text: str) -> bytes:
+        return self._template.with_text(text)
 
     async def parts(
         self, prompt_index: int, output: RequestOutput, collector: Collector

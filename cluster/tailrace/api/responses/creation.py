@@ -1,5 +1,6 @@
 """From the body of `POST /v1/responses` to an engine request and its reply."""
 
+import time
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from tailrace.api.generation import Generation, Json, RequestBuilder
 from tailrace.api.openai import chat
 from tailrace.api.openai.schemas import ChatBody, validate_body
 from tailrace.api.responses import ids, items
-from tailrace.api.responses.reply import ResponseReply
+from tailrace.api.responses.reply import ResponseReply, Save
 from tailrace.api.responses.schemas import MAX_ITEMS, ResponsesBody, SchemaFormat
 from tailrace.api.responses.store import ResponseStore
 from tailrace.api.responses.tools import Toolset
@@ -25,6 +26,7 @@ _NAMES = {
     "response_format": "text.format",
 }
 _MAX_REFERRED_RESPONSES = 256
+_MAX_BYTES = 32 * 2**20
 
 
 class Conversation(NamedTuple):
@@ -33,50 +35,84 @@ class Conversation(NamedTuple):
     response_id: str
     body: ResponsesBody
     items: list[Json]
+    encoded_items: bytes
+    created_at: int
 
 
 async def prepare(
     builder: RequestBuilder, fields: object, store: ResponseStore | None
 ) -> Generation:
-    return await build(builder, await read(builder, fields, store), store)
+    conversation = await read(builder, fields, store)
+    if conversation.body.background:
+        raise InvalidRequestError("background needs stored responses; here are none", "background")
+    save = None
+    if store and conversation.body.store:
+        save = partial(store.save, conversation.encoded_items)
+    request, reply = await build(builder, conversation, save)
+    return Generation([request], reply)
 
 
 async def read(
     builder: RequestBuilder, fields: object, store: ResponseStore | None
 ) -> Conversation:
-    body = validate_body(fields, ResponsesBody)
+    body, threads = validate_body(fields, ResponsesBody), builder.processor.threads
     builder.models.find(body.model)
-    given = await builder.processor.threads.run(partial(items.read, body.input))
+    given = await threads.run(partial(items.read, body.input))
     earlier: list[Json] = []
     if previous := body.previous_response_id:
         earlier = await _stored_items(store, previous, "previous_response_id")
     if len(earlier) + len(given) > MAX_ITEMS:
         raise InvalidRequestError(f"the conversation has over {MAX_ITEMS} items", "input")
-    response_id, all_items = ids.new_response_id(), earlier + await _resolved(given, store)
-    return Conversation(response_id, body, items.with_ids(all_items, response_id))
+    response_id = ids.new_response_id()
+    all_items = items.with_ids(earlier + await _resolved(given, store), response_id)
+    encoded = await threads.run(partial(_encode_items, all_items))
+    return Conversation(response_id, body, all_items, encoded, int(time.time()))
 
 
 async def build(
-    builder: RequestBuilder, conversation: Conversation, store: ResponseStore | None
-) -> Generation:
-    _, body, all_items = conversation
+    builder: RequestBuilder, conversation: Conversation, save: Save | None
+) -> tuple[Request, ResponseReply]:
+    body = conversation.body
     model, threads = builder.models.find(body.model), builder.processor.threads
     toolset = await threads.run(partial(_toolset, conversation))
     with errors_renamed(_NAMES):
         request = await _fitting_request(builder, conversation, toolset, model)
-    save = None
-    if store and body.store:
-        save = partial(store.save, await threads.run(partial(msgspec.json.encode, all_items)))
+    settings = _settings(body, request, toolset)
+    for name in ("tools", "tool_choice", "text"):  # They repeat keys that nothing has checked.
+        await threads.run(partial(_encode, settings[name], name))
     reply = ResponseReply(
         request,
         builder.tokenizer,
-        body.stream,
-        settings=_settings(body, request, toolset) | {"model": model.name},
+        body.stream or body.background,
+        settings=settings | {"model": model.name, "created_at": conversation.created_at},
         toolset=toolset,
-        first_position=len(all_items),
+        first_position=len(conversation.items),
         save=save,
     )
-    return Generation([request], reply)
+    return request, reply
+
+
+def _encode(value: object, field: str) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        raise InvalidRequestError(
+            f"{field} has a lone surrogate, which is no text", field
+        ) from None
+
+
+def _encode_items(all_items: list[Json]) -> bytes:
+    """One by one, since a short body can refer to a long item many times."""
+    parts, size = [], 0
+    for item in all_items:
+        parts.append(_encode(item, "input"))
+        if (size := size + len(parts[-1])) > _MAX_BYTES:
+            raise _too_large()
+    return b"[%b]" % b",".join(parts)
+
+
+def _too_large() -> InvalidRequestError:
+    return InvalidRequestError(f"the conversation has over {_MAX_BYTES >> 20} MiB", "input")
 
 
 async def _stored_items(store: ResponseStore | None, response_id: str, field: str) -> list[Json]:
@@ -94,17 +130,22 @@ async def _stored_items(store: ResponseStore | None, response_id: str, field: st
 
 async def _resolved(given: list[Json], store: ResponseStore | None) -> list[Json]:
     """With each reference replaced by its item."""
-    wanted = [item["id"] for item in given if item["type"] == "item_reference"]
+    wanted = {item["id"] for item in given if item["type"] == "item_reference"}
     sources = {source for each in wanted if (source := ids.response_of(each))}
     if len(sources) > _MAX_REFERRED_RESPONSES:
         message = f"input refers to items of over {_MAX_REFERRED_RESPONSES} responses"
         raise InvalidRequestError(message, "input")
     known: dict[str, Json] = {}
+    size = 0
     for source in sources:
         stored = await _stored_items(store, source, "input")
-        known |= {item["id"]: item for item in stored if item["id"] in wanted}
-    if missing := [each for each in wanted if each not in known]:
-        raise InvalidRequestError(f"Item with id {missing[0]!r} not found.", "input")
+        missing = wanted - known.keys()
+        found = {item["id"]: item for item in stored if item["id"] in missing}
+        if (size := size + len(msgspec.json.encode(found))) > _MAX_BYTES:
+            raise _too_large()
+        known |= found
+    if missing := wanted - known.keys():
+        raise InvalidRequestError(f"Item with id {min(missing)!r} not found.", "input")
     return [known[item["id"]] if item["type"] == "item_reference" else item for item in given]
 
 
@@ -169,7 +210,7 @@ def _settings(body: ResponsesBody, request: Request, toolset: Toolset) -> Json:
     repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
     repeated |= {"previous_response_id", "reasoning", "text", "top_logprobs", "truncation"}
     return body.model_dump(include=repeated, by_alias=True) | {
-        "background": False,
+        "background": body.background,
         "temperature": request.sampling.temperature,
         "top_p": request.sampling.top_p,
         "tool_choice": body.tool_choice,

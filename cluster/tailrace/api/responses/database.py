@@ -23,8 +23,23 @@ _SCHEMA = (
         input BLOB NOT NULL
     )""",
     "CREATE INDEX responses_by_age ON responses (stored_at)",
+    # The background responses that have not ended, and the events of all background responses.
+    """CREATE TABLE jobs (
+        id TEXT PRIMARY KEY REFERENCES responses ON DELETE CASCADE,
+        model TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        job BLOB NOT NULL
+    )""",
+    """CREATE TABLE events (
+        id TEXT REFERENCES responses ON DELETE CASCADE,
+        end_number INTEGER,
+        events BLOB NOT NULL,
+        chunks BLOB NOT NULL,
+        PRIMARY KEY (id, end_number)
+    )""",
     f"PRAGMA user_version = {VERSION}",
 )
+_HAS_ENDED = "id NOT IN (SELECT id FROM jobs)"
 _LOCK_WAIT_SECONDS = 5
 _REMOVALS_PER_SWEEP = 256
 """So that no transaction keeps other writers waiting for long."""
@@ -55,23 +70,18 @@ class Database:
 
     def add(self, records: Sequence[Record]) -> None:
         """All of them or none."""
+        with self.transaction() as connection:
+            self.insert(connection, records)
+
+    def insert(self, connection: sqlite3.Connection, records: Sequence[Record]) -> None:
         now = time.time()
-        rows = [
-            (one.id, now, zlib.compress(one.response, 1), zlib.compress(one.input, 1))
-            for one in records
-        ]
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with self._transaction() as connection:
-            connection.executemany("INSERT INTO responses VALUES (?, ?, ?, ?)", rows)
-            while self._is_too_big(connection) and _remove_oldest(connection, before=now):
-                pass
+        rows = [(one.id, now, pack(one.response), pack(one.input)) for one in records]
+        connection.executemany("INSERT INTO responses VALUES (?, ?, ?, ?)", rows)
+        while self._is_too_big(connection) and _remove_oldest(connection, now, _HAS_ENDED):
+            pass
 
     def read(self, response_id: str, column: Column) -> bytes | None:
-        if not self.path.exists():
-            return None
-        with self._connect() as connection:
-            if _version(connection) == 0:
-                return None
+        with self.reading() as connection:
             query = f"SELECT {column} FROM responses WHERE id = ? AND stored_at >= ?"
             row = connection.execute(query, (response_id, self._oldest_kept())).fetchone()
         return zlib.decompress(row[0]) if row else None
@@ -79,7 +89,7 @@ class Database:
     def delete(self, response_id: str) -> bool:
         if not self.path.exists():
             return False
-        with self._transaction() as connection:
+        with self.transaction() as connection:
             statement = "DELETE FROM responses WHERE id = ? AND stored_at >= ?"
             return connection.execute(statement, (response_id, self._oldest_kept())).rowcount > 0
 
@@ -87,10 +97,12 @@ class Database:
         """Removes some responses that are past a limit. Returns whether there may be more."""
         if not self.path.exists():
             return False
-        with self._transaction() as connection:
+        with self.transaction() as connection:
             for _ in range(_REMOVALS_PER_SWEEP):
-                before = time.time() if self._is_too_big(connection) else self._oldest_kept()
-                if not _remove_oldest(connection, before):
+                if not _remove_oldest(connection, self._oldest_kept(), "TRUE") and not (
+                    self._is_too_big(connection)
+                    and _remove_oldest(connection, time.time(), _HAS_ENDED)
+                ):
                     return False
         return True
 
@@ -109,18 +121,37 @@ class Database:
         return contextlib.closing(connection)
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """One state of the database. Before the first write, that of an empty one."""
+        if self.path.exists():
+            with self._connect() as connection:
+                connection.execute("BEGIN")
+                if _version(connection):
+                    yield connection
+                    return
+        with contextlib.closing(sqlite3.connect(":memory:")) as empty:
+            empty.executescript(";".join(_SCHEMA))
+            yield empty
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
         """Closing the connection rolls back what was not committed."""
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with self._connect() as connection:
             if _version(connection) == 0:
                 connection.execute("PRAGMA auto_vacuum = FULL")
             connection.execute("PRAGMA secure_delete = ON")  # Prompts leave the file, too.
+            connection.execute("PRAGMA foreign_keys = ON")
             connection.execute("BEGIN IMMEDIATE")
             if _version(connection) == 0:  # Another server may have come first.
                 for statement in _SCHEMA:
                     connection.execute(statement)
             yield connection
             connection.execute("COMMIT")
+
+
+def pack(content: bytes) -> bytes:
+    return zlib.compress(content, 1)
 
 
 def _version(connection: sqlite3.Connection) -> int:
@@ -133,7 +164,7 @@ def _version(connection: sqlite3.Connection) -> int:
     return version
 
 
-def _remove_oldest(connection: sqlite3.Connection, before: float) -> bool:
-    oldest = "SELECT rowid FROM responses WHERE stored_at < ? ORDER BY stored_at LIMIT 1"
-    statement = f"DELETE FROM responses WHERE rowid = ({oldest})"
+def _remove_oldest(connection: sqlite3.Connection, before: float, condition: str) -> bool:
+    oldest = f"SELECT rowid FROM responses WHERE stored_at < ? AND {condition} ORDER BY stored_at"
+    statement = f"DELETE FROM responses WHERE rowid = ({oldest} LIMIT 1)"
     return connection.execute(statement, (before,)).rowcount > 0

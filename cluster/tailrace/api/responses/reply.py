@@ -43,31 +43,30 @@ class ResponseReply(BlockReply):
         save: Save | None,
     ) -> None:
         """`settings` are the fields that repeat the request. Ids count from `first_position`."""
-        super().__init__(request, tokenizer, is_streamed)
+        super().__init__(request, tokenizer, is_streamed, id_seed=request.request_id)
         self._toolset = toolset
         self._first_position = first_position
         self._save = save
-        self._sequence_number = 0
+        self.num_events = 0
         self._output: list[Json] = []
-        self._response: Json = {
+        self.response: Json = {
             "id": request.request_id,
             "object": "response",
-            "created_at": int(time.time()),
             "completed_at": None,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": self._output,
             "usage": None,
-            "store": save is not None,
+            "store": save is not None or settings["background"],
             **settings,
         }
         has_logprobs = request.params.logprobs is not None
         self._logprobs = TextLogprobs(request, tokenizer, self._pacer) if has_logprobs else None
 
     def _on_accepted(self) -> None:
-        self._event("response.created", response=self._response)
-        self._event("response.in_progress", response=self._response)
+        self._event("response.created", response=self.response)
+        self._event("response.in_progress", response=self.response)
 
     def _open(self, block: Block) -> None:
         fields = self._empty_item(block)
@@ -109,7 +108,7 @@ class ResponseReply(BlockReply):
             empty = Block(0, "text")
             self._open(empty)
             self._close(empty, is_complete)
-        response = self._response | {"usage": _usage(usage)}
+        response = self.response | {"usage": _usage(usage)}
         if is_complete:
             response |= {"status": "completed", "completed_at": int(time.time())}
         else:
@@ -119,20 +118,17 @@ class ResponseReply(BlockReply):
         if self._save:
             response["store"] = await self._save(response)
         self._event(f"response.{response['status']}", response=response)
+        self.response = response
         return response
 
     def _fail(self, error: BaseException) -> None:
-        if self._sequence_number == 0:
+        if self.num_events == 0:
             self._on_accepted()
         if self._output and self._output[-1]["status"] == "in_progress":
             self._fill(self._output[-1], self._blocks[-1], "incomplete")
-        _, body = errors.describe(error)
-        fields = {name: body["error"][name] for name in ("code", "message", "param")}
-        # The openai client raises only at an event that has `error`, which its own type lacks.
-        self._event("error", **fields, **body)
-        cause = {"code": "server_error", "message": fields["message"]}
-        failed = self._response | {"status": "failed", "error": cause, "store": False}
-        self._event("response.failed", response=failed)
+        self.response, events = failure(self.response, error)
+        for kind, fields in events.items():
+            self._event(kind, **fields)
 
     def _empty_item(self, block: Block) -> Json:
         if block.kind == "text":
@@ -164,8 +160,18 @@ class ResponseReply(BlockReply):
         self._event(kind, item_id=self._output[-1]["id"], output_index=block.index, **fields)
 
     def _event(self, kind: str, **fields: object) -> None:
-        self._emit({"type": kind, "sequence_number": self._sequence_number, **fields})
-        self._sequence_number += 1
+        self._emit({"type": kind, "sequence_number": self.num_events, **fields})
+        self.num_events += 1
+
+
+def failure(response: Json, error: BaseException) -> tuple[Json, dict[str, Json]]:
+    """The response once it has failed, and the fields of its last events by their type."""
+    _, body = errors.describe(error)
+    fields = {name: body["error"][name] for name in ("code", "message", "param")}
+    cause = {"code": "server_error", "message": fields["message"]}
+    failed = response | {"status": "failed", "error": cause, "store": response["background"]}
+    # The openai client raises only at an event that has `error`, which its own type lacks.
+    return failed, {"error": fields | body, "response.failed": {"response": failed}}
 
 
 def _part(block: Block, text: str) -> Json:

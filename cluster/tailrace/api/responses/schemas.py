@@ -174,6 +174,8 @@ class ResponsesBody(DialectBody):
     """A system message before all else. A later response does not inherit it."""
     previous_response_id: _Id | None = None
     store: bool = True
+    background: bool = False
+    """It goes on when its client leaves, and through the loss of its router."""
     max_output_tokens: int | None = Field(default=None, ge=1)
     """Lowered to the room that the prompt leaves."""
     tools: _Tools = Field(default=[])
@@ -195,7 +197,7 @@ class ResponsesBody(DialectBody):
 
     @classmethod
     def neutral_values(cls, fields: Json) -> NeutralValues:
-        unsupported: NeutralValues = {"background": (False,), "conversation": (), "prompt": ()}
+        unsupported: NeutralValues = {"conversation": (), "prompt": ()}
         return super().neutral_values(fields) | unsupported
 
     @property

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from tailrace.api.generation import Json
 from tailrace.api.responses.database import Column, Database, Record, StoreError
 from tailrace.api.responses.items import output_text
+from tailrace.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class ResponseStore:
     """A store that cannot be used gives a 503 with the cause, but fails no new response."""
 
     def __init__(self, database: Database, registry: CollectorRegistry) -> None:
-        self._database = database
+        self.database = database
         self._executor = ThreadPoolExecutor(1, "tailrace-responses")
         self._unwritten: dict[Record, asyncio.Future[bool]] = {}
         self._writer: asyncio.Task[None] | None = None
@@ -46,8 +47,8 @@ class ResponseStore:
         """Whether it is on the disk."""
         record = Record(response["id"], msgspec.json.encode(response), encoded_input)
         is_stored = False
-        if len(record.response) + len(record.input) > self._database.max_bytes:
-            self._report("a response is larger than response_store_bytes")
+        if len(record.response) + len(record.input) > self.database.max_bytes:
+            self.report("a response is larger than response_store_bytes")
         else:
             is_stored = await self._write(record)
         (self._stored if is_stored else self._failed).inc()
@@ -55,30 +56,35 @@ class ResponseStore:
 
     async def read(self, response_id: str, column: Column) -> bytes | None:
         """As JSON."""
-        return await self._call_for_client(lambda: self._database.read(response_id, column))
+        return await self.call_for_client(lambda: self.database.read(response_id, column))
 
     async def items(self, response_id: str, column: Column) -> list[Json] | None:
         """Those of its input, or of the response's output."""
 
         def read() -> list[Json] | None:
-            if (content := self._database.read(response_id, column)) is None:
+            if (content := self.database.read(response_id, column)) is None:
                 return None
             if column == "input":
                 return msgspec.json.decode(content, type=list[Json])
-            return msgspec.json.decode(content, type=_Output).as_items()
+            response = msgspec.json.decode(content, type=_Output)
+            if response.status == "in_progress":
+                raise InvalidRequestError(
+                    f"the response {response_id!r} has not ended yet", "input"
+                )
+            return response.as_items()
 
-        return await self._call_for_client(read)
+        return await self.call_for_client(read)
 
     async def delete(self, response_id: str) -> bool:
-        return await self._call_for_client(lambda: self._database.delete(response_id))
+        return await self.call_for_client(lambda: self.database.delete(response_id))
 
     async def sweep_forever(self) -> NoReturn:
         while True:
             try:
-                while await self._call(self._database.sweep):
+                while await self.call(self.database.sweep):
                     pass
             except StoreError as error:
-                self._report(str(error))
+                self.report(str(error))
             await asyncio.sleep(SWEEP_SECONDS)
 
     async def _write(self, record: Record) -> bool:
@@ -93,23 +99,23 @@ class ResponseStore:
             waiting, self._unwritten = self._unwritten, {}
             is_stored = False
             try:
-                await self._call(self._database.add, list(waiting))
+                await self.call(self.database.add, list(waiting))
                 is_stored = True
                 self._last_cause = None
             except StoreError as error:
-                self._report(str(error))
+                self.report(str(error))
             finally:
                 for written in waiting.values():
                     written.set_result(is_stored)
 
-    async def _call_for_client(self, work: Callable[[], Result]) -> Result:
+    async def call_for_client(self, work: Callable[[], Result]) -> Result:
         try:
-            return await self._call(work)
+            return await self.call(work)
         except StoreError as error:
             message = f"stored responses cannot use the server's data_dir: {error}"
             raise HTTPException(503, message, {"Retry-After": "1"}) from None
 
-    async def _call(self, function: Callable[..., Result], *arguments: object) -> Result:
+    async def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         try:
             async with asyncio.timeout(MAX_WAIT_SECONDS):
                 call: Future[Result] = self._executor.submit(function, *arguments)
@@ -119,9 +125,9 @@ class ResponseStore:
         except (OSError, sqlite3.Error, zlib.error) as error:
             raise StoreError(getattr(error, "strerror", None) or str(error)) from None
 
-    def _report(self, cause: str) -> None:
+    def report(self, cause: str) -> None:
         if cause != self._last_cause:
-            logger.warning("Responses cannot be stored in %s: %s.", self._database.path, cause)
+            logger.warning("Responses cannot be stored in %s: %s.", self.database.path, cause)
         self._last_cause = cause
 
 
@@ -133,6 +139,7 @@ class _Part(msgspec.Struct):
 class _Output(msgspec.Struct):
     """Decoding skips the rest of a response, and its logprobs, which may be millions."""
 
+    status: str
     output: list[dict[str, msgspec.Raw]]
 
     def as_items(self) -> list[Json]:

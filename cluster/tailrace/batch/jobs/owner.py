@@ -21,16 +21,17 @@ logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1
 _TICKS_BETWEEN_SWEEPS = 60
-_LOCK_POLL_SECONDS = 0.05
+LOCK_POLL_SECONDS = 0.05
 # A closing owner waits for its uploads, and its successor's calls must outwait that.
 _UPLOAD_GRACE_SECONDS = 5
-_LOCK_WAIT_SECONDS = 15
+LOCK_WAIT_SECONDS = 15
 
 
 class StoreOwner:
     """The routes' access to the store and its jobs. An unusable store gives a 503 with a cause."""
 
-    def __init__(self, shared: JobResources) -> None:
+    def __init__(self, shared: JobResources, on_open: Callable[[], None] | None = None) -> None:
+        self._on_open = on_open
         self.store = shared.store
         self._shared = shared
         self._runners: dict[str, JobRunner] = {}
@@ -57,13 +58,29 @@ class StoreOwner:
 
         It waits a while for another owner to let go, as the old server of a redeploy soon does.
         """
-        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
         with self.errors_as_503():
             while time.monotonic() < deadline:
                 with contextlib.suppress(StoreLockedError):
                     return await self._try_open(create)
-                await asyncio.sleep(_LOCK_POLL_SECONDS)
+                await asyncio.sleep(LOCK_POLL_SECONDS)
             return await self._try_open(create)
+
+    async def is_owned_elsewhere(self, create: bool) -> bool:
+        """If the store is free, this takes it, unless it has let go for good."""
+        if self._is_closed and self._closing:
+            await asyncio.shield(self._closing)
+            return True
+        with self.errors_as_503():
+            try:
+                await self._try_open(create)
+            except StoreLockedError:
+                return True
+        return False
+
+    def locked_error(self) -> HTTPException:
+        cause = "this server is stopping" if self._is_closed else "another server owns its data_dir"
+        return HTTPException(503, cause, {"Retry-After": "1"})
 
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Runs a blocking call on the store's thread."""
@@ -142,6 +159,8 @@ class StoreOwner:
         jobs = await self._call(self.store.unfinished_jobs)
         self._finished = counts - Counter(job.status for job in jobs)
         self._is_owner = True
+        if self._on_open:
+            self._on_open()
         for job in jobs:
             logger.info("Going on with batch %s.", job.id)
             self._launch(job)
@@ -186,8 +205,10 @@ class StoreOwner:
                 last_cause = None
             except Exception as error:
                 if (cause := _cause(error)) != last_cause:
-                    # Another owner is no fault: every redeploy begins with one.
-                    level = logging.INFO if isinstance(error, StoreLockedError) else logging.WARNING
+                    # Another owner is no fault: all routers but one have that.
+                    level = (
+                        logging.DEBUG if isinstance(error, StoreLockedError) else logging.WARNING
+                    )
                     logger.log(
                         level, "Files and batches wait for %s: %s.", self.store.folder, cause
                     )

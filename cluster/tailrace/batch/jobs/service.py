@@ -4,9 +4,11 @@ import os
 from functools import partial
 
 from fastapi import APIRouter
+from fastapi.routing import APIRoute
 from prometheus_client import Gauge
 
 from tailrace.batch.disk import DiskThread
+from tailrace.batch.jobs.forwarding import OwnerPeers, forwarding
 from tailrace.batch.jobs.job_runner import JobResources
 from tailrace.batch.jobs.objects import STATUSES
 from tailrace.batch.jobs.owner import StoreOwner
@@ -14,6 +16,7 @@ from tailrace.batch.jobs.routes import add_batch_routes, add_file_routes
 from tailrace.batch.jobs.store import Store
 from tailrace.batch.run.local import BackgroundClient
 from tailrace.batch.run.metrics import RunMetrics
+from tailrace.frontend.catalog import Catalog
 from tailrace.frontend.core import FrontEnd
 
 
@@ -21,21 +24,23 @@ class BatchService:
     """The Files and Batches routes and their jobs. `data_dir` is untouched until an upload."""
 
     def __init__(
-        self, front_end: FrontEnd, data_dir: str | os.PathLike[str], groups: int = 1
+        self,
+        served: FrontEnd | Catalog,
+        data_dir: str | os.PathLike[str],
+        peers: OwnerPeers | None = None,
     ) -> None:
-        """`groups` is the most worker groups that jobs may have to keep busy."""
-        names = front_end.checkpoint.served_names
-        registry = front_end.metrics.registry
-        self._client = BackgroundClient(front_end, groups)
+        """With `peers`, calls go to whichever of them owns the store."""
+        catalog = Catalog.of(served)
+        names, registry = catalog.names, catalog.registry
         shared = JobResources(
             store=Store(data_dir),
             store_thread=DiskThread(),
-            client=self._client,
+            client=BackgroundClient(catalog),
             metrics=RunMetrics(registry, names[0]),
             served_names=names,
         )
-        self._owner = StoreOwner(shared)
-        self.routes = APIRouter()
+        self._owner = StoreOwner(shared, on_open=peers.claim if peers else None)
+        self.routes = APIRouter(route_class=forwarding(self._owner, peers) if peers else APIRoute)
         add_file_routes(self.routes, self._owner)
         add_batch_routes(self.routes, self._owner, names[0])
         help_text = "Jobs in the store, while this server owns it."
@@ -48,7 +53,6 @@ class BatchService:
 
         Stored jobs resume once the store is free.
         """
-        self._client.fit_to_replicas()
         self._owner.start()
 
     async def close(self) -> None:

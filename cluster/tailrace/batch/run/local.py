@@ -9,7 +9,8 @@ from typing import Any
 from tailrace.api import endpoints, errors
 from tailrace.api.generation import started
 from tailrace.batch.files.rows import ApiResponse
-from tailrace.errors import EngineDeadError
+from tailrace.errors import EngineDeadError, UnknownModelError
+from tailrace.frontend.catalog import Catalog
 from tailrace.frontend.core import FrontEnd
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
 from tailrace_workers.protocol.messages import BACKGROUND
@@ -48,7 +49,7 @@ class LocalClient:
         request_id = uuid.uuid4().hex
         try:
             async with self._preparing:
-                self._front_end.check_health()
+                self._front_end.check_open()
                 call = await endpoints.prepare(self._front_end, url, body, request_id)
             async with started(self._front_end, call, self._priority) as collectors:
                 reply = await call.reply.whole(collectors)
@@ -64,22 +65,43 @@ class LocalClient:
 
 
 class BackgroundClient:
-    """The client of a server's batch jobs, which share its limit on concurrency.
+    """The client of a server's batch jobs, which share each model's limit on concurrency.
 
     Its requests have a lower priority than live ones, and wait out outages.
     """
 
-    def __init__(self, front_end: FrontEnd, groups: int) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._clients: dict[FrontEnd, _ModelClient] = {}
+
+    @property
+    def max_concurrency(self) -> int:
+        return max(map(_background_concurrency, self._catalog.front_ends), default=1)
+
+    async def send(self, url: str, body: dict[str, Any]) -> ApiResponse:
+        try:
+            entry = self._catalog.entry_for_body(body, endpoints.task_of(url))
+        except UnknownModelError as error:
+            return error_response(error)
+        while entry.front_end is None:
+            if entry.failure:
+                return error_response(entry.unavailable())
+            await asyncio.sleep(_SECONDS_BETWEEN_HEALTH_CHECKS)
+        if entry.front_end not in self._clients:
+            self._clients[entry.front_end] = _ModelClient(entry.front_end)
+        return await self._clients[entry.front_end].send(url, body)
+
+
+def _background_concurrency(front_end: FrontEnd) -> int:
+    return default_concurrency(front_end, front_end.dispatcher.most_replicas)
+
+
+class _ModelClient:
+    def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
-        self._groups = groups
         self._client = LocalClient(front_end, BACKGROUND)
         self._health_lock = asyncio.Lock()
-        self.fit_to_replicas()
-
-    def fit_to_replicas(self) -> None:
-        """Sets the limit by the replicas that are up now. No request may be in flight."""
-        self.max_concurrency = default_concurrency(self._front_end, self._groups)
-        self._concurrency = asyncio.Semaphore(self.max_concurrency)
+        self._concurrency = asyncio.Semaphore(_background_concurrency(front_end))
 
     async def send(self, url: str, body: dict[str, Any]) -> ApiResponse:
         async with self._concurrency:
@@ -95,7 +117,7 @@ class BackgroundClient:
 
     async def _wait_for_health(self) -> None:
         async with self._health_lock:
-            while True:
+            while not self._front_end.dispatcher.start_failure:
                 with contextlib.suppress(EngineDeadError):
                     return self._front_end.check_health()
                 await asyncio.sleep(_SECONDS_BETWEEN_HEALTH_CHECKS)

@@ -1,4 +1,4 @@
-"""Serve a model over OpenAI's API."""
+"""Serve models over OpenAI's API."""
 
 import argparse
 import logging
@@ -8,6 +8,7 @@ from functools import partial
 
 from tailrace.cli import flags
 from tailrace.config import api_key
+from tailrace.config.model_list import ModelArgs, read_models
 from tailrace.config.server_args import ServerArgs
 from tailrace.errors import StartupError
 from tailrace.serve.local_cluster import serve_until_interrupted
@@ -18,7 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help=ServerArgs.model_fields["model"].description)
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=argparse.SUPPRESS,
+        help=ServerArgs.model_fields["model"].description,
+    )
     parser.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
     parser.add_argument("--port", type=flags.port, default=8000, help="Default: %(default)s.")
     parser.add_argument(
@@ -35,14 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     configure_logging("json" if getattr(options, "log_format", "") == "json" else "text")
     try:
-        args = flags.read_flags(options, ServerArgs)
+        models = read_models(flags.given_flags(options, ServerArgs))
         if options.api_key:
             os.environ[api_key.VARIABLE] = _one_a_line(options.api_key)
         if options.hf_token:
             os.environ["HF_TOKEN"] = options.hf_token
     except ValueError as error:
         sys.exit(f"tailrace: error: {error}")
-    sys.exit(supervise(partial(_serve, args, options.host, options.port)))
+    sys.exit(supervise(partial(_serve, models, options.host, options.port)))
 
 
 def _one_a_line(keys: list[str]) -> str:
@@ -51,10 +57,11 @@ def _one_a_line(keys: list[str]) -> str:
     return "\n".join(keys)
 
 
-def _serve(args: ServerArgs, host: str, port: int) -> None:
+def _serve(models: list[ModelArgs], host: str, port: int) -> None:
+    args = models[0].args
     configure_logging(args.log_format, args.log_level)
     try:
-        serve_until_interrupted(args, host, port)
+        serve_until_interrupted(models, host, port)
     except StartupError as error:
         if args.log_format == "text":
             sys.exit(f"tailrace: error: {error}")

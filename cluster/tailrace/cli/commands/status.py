@@ -1,4 +1,4 @@
-"""Show a running server's worker groups."""
+"""Show a running server's models and worker groups."""
 
 import argparse
 import asyncio
@@ -43,19 +43,32 @@ async def _fetch_table(root: str) -> str:
     if reply.status != 200:
         raise HttpClientError(f"{url} answered {reply.status}; is it still starting?")
     try:
-        return _table(json.loads(body))
+        return _report(json.loads(body))
     except (ValueError, LookupError, TypeError):
         raise HttpClientError(f"{url} is not a Tailrace server's") from None
 
 
-def _table(status: dict[str, Any]) -> str:
+def _report(status: dict[str, Any]) -> str:
+    models = status.get("models", [])
+    if len(models) < 2 and all(model["state"] not in ("idle", "failed") for model in models):
+        return f"Backend: {status['backend']}\n{_table(status['groups'])}"
+    parts = []
+    for model in models:
+        note = model["error"] or model["backend"]
+        parts.append(f"{model['name']}: {model['state']}" + (f" ({note})" if note else ""))
+        if groups := [group for group in status["groups"] if group["model"] == model["name"]]:
+            parts[-1] += f"\n{_table(groups)}"
+    return "\n\n".join(parts)
+
+
+def _table(groups: list[dict[str, Any]]) -> str:
     """One row for each rank. A group's own cells are filled only in its first row."""
     rows = [list(_HEADINGS)]
-    for group in status["groups"]:
+    for group in groups:
         group_cells = [str(group[key]) for key in _GROUP_KEYS]
         for rank in group["ranks"] or [{}]:
             rows.append(group_cells + [str(rank.get(key, "-")) for key in _RANK_KEYS])
             group_cells = [""] * len(_GROUP_KEYS)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([f"Backend: {status['backend']}", *lines])
+    return "\n".join(lines)

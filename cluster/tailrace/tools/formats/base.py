@@ -1,7 +1,6 @@
 """What a call format says about itself. Grammars and the reply parser both follow it."""
 
 import re
-import uuid
 from typing import Any
 
 from tailrace.tools.history import Message
@@ -62,8 +61,8 @@ class CallFormat:
         """The pattern of a reply that is free but for its CALLS."""
         return f"TEXT|TEXT{self.marker}CALLS"
 
-    def new_id(self) -> str:
-        return f"call_{uuid.uuid4().hex[:24]}"
+    def call_id(self, digits: str) -> str:
+        return f"call_{digits}"
 
     def adapt_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
         """Puts earlier calls and their results as the family's templates want them."""

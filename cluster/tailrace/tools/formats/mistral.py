@@ -21,8 +21,8 @@ class Mistral(CallFormat):
     markers = (CALLS, CALL_ID, ARGS)
     marker = CALLS
 
-    def new_id(self) -> str:
-        return _valid_id(super().new_id())
+    def call_id(self, digits: str) -> str:
+        return _valid_id(super().call_id(digits))
 
     def adapt_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
         return list(map(_with_valid_ids, messages))

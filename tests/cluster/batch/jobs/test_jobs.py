@@ -36,7 +36,7 @@ VERSION_1 = Path(__file__).parents[1] / "version_1"
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(owner, "_TICK_SECONDS", 0.05)
-    monkeypatch.setattr(owner, "_LOCK_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(owner, "LOCK_WAIT_SECONDS", 0.1)
     monkeypatch.setattr(owner, "_TICKS_BETWEEN_SWEEPS", 1)
     monkeypatch.setattr(job_runner, "_INITIAL_BACKOFF_SECONDS", 0.05)
 

@@ -9,6 +9,7 @@ from support.batches import (
     echoing_front_end,
 )
 from tailrace.batch.run.local import BackgroundClient
+from tailrace.frontend.catalog import Catalog
 
 
 async def lose_group_during_request(engines):
@@ -21,7 +22,7 @@ async def lose_group_during_request(engines):
 
 async def test_a_request_waits_for_a_new_group_and_fails_only_if_it_kills_that_too(tiny_parts):
     front_end, engines = echoing_front_end(tiny_parts)
-    calls, body = BackgroundClient(front_end, 1), {"prompt": "a cat", "max_tokens": SLOW}
+    calls, body = BackgroundClient(Catalog.of(front_end)), {"prompt": "a cat", "max_tokens": SLOW}
     answering = asyncio.create_task(calls.send(COMPLETIONS, body))
     await lose_group_during_request(engines)
     front_end.dispatcher.add_replica(engines := EchoEngines(holds_slow=False))

@@ -1,0 +1,34 @@
+"""Applies `hf_overrides` to a model's config.json."""
+
+from typing import Any
+
+_ROPE_KEYS = ("rope_parameters", "rope_scaling")  # Its names since transformers 5, and before.
+_UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
+
+
+def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Objects are merged key by key, but a new kind of RoPE scaling replaces the old."""
+    merged = dict(config)
+    for key, value in overrides.items():
+        if key in _ROPE_KEYS:
+            key = next((name for name in _ROPE_KEYS if config.get(name)), key)
+            merged[key] = _rope(merged.get(key), value)
+        elif isinstance(value, dict) and isinstance(config.get(key), dict):
+            merged[key] = overridden(config[key], value)
+        else:
+            merged[key] = value
+    for key in _ROPE_KEYS:
+        if isinstance(rope := merged.get(key), dict):
+            given = {name: overrides[name] for name in _UNSCALED_KEYS if name in overrides}
+            merged[key] = rope | {name: given[name] for name in given.keys() & rope.keys()}
+    return merged
+
+
+def _rope(old: object, new: object) -> object:
+    if not isinstance(old, dict) or not isinstance(new, dict | None):
+        return new
+    if new is None or new.keys() & {"type", "rope_type"}:
+        kept = {key: old[key] for key in _UNSCALED_KEYS if key in old}
+        return kept | (new or {"rope_type": "default"})
+    # Some families have an object for each kind of layer.
+    return old | {key: _rope(old.get(key), value) for key, value in new.items()}

@@ -1,0 +1,60 @@
+"""The metrics of all routers as one.
+
+A scrape shows only what routers have saved, and a slot's next router counts on from there.
+So no counter goes backwards, wherever it is scraped and whichever router dies.
+"""
+
+import asyncio
+import logging
+
+import msgspec
+
+from tailrace.frontend.catalog import Catalog
+from tailrace.serve.peers.calls import PeerCalls
+from tailrace.serve.peers.folder import RouterFolder
+from tailrace.telemetry.snapshots import Family, Merged, merge, snapshot, without_gauges
+
+logger = logging.getLogger(__name__)
+
+
+class ClusterMetrics:
+    def __init__(self, folder: RouterFolder, calls: PeerCalls, catalog: Catalog) -> None:
+        self._folder = folder
+        self._calls = calls
+        self._catalog = catalog
+        self._inherited = without_gauges(self._load(folder.slot))
+        self._write([])
+        self._saving = asyncio.Lock()
+
+    async def save(self) -> None:
+        """A cancelled save still ends before the next begins."""
+        await asyncio.shield(self._save())
+
+    async def read(self) -> Merged:
+        self._folder.refresh()
+        await asyncio.gather(self.save(), *map(self._calls.ask_to_save, self._folder.others))
+        return await asyncio.to_thread(self._merge, {self._folder.slot, *self._folder.others})
+
+    async def read_if_first(self) -> Merged | None:
+        return await self.read() if self._folder.is_first else None
+
+    async def _save(self) -> None:
+        async with self._saving:
+            try:
+                await asyncio.to_thread(self._write, snapshot(self._catalog.collect()))
+            except OSError as error:
+                logger.warning("Metrics are out of date, since they cannot be saved: %s.", error)
+
+    def _write(self, families: list[Family]) -> None:
+        content = msgspec.msgpack.encode(merge([*families, *self._inherited]))
+        self._folder.write(f"{self._folder.slot}.metrics", content)
+
+    def _load(self, slot: int) -> list[Family]:
+        content = self._folder.read(f"{slot}.metrics")
+        return msgspec.msgpack.decode(content, type=list[Family]) if content else []
+
+    def _merge(self, live_slots: set[int]) -> Merged:
+        families = []
+        for slot in self._folder.used_slots:
+            families += self._load(slot) if slot in live_slots else without_gauges(self._load(slot))
+        return Merged(families, self._catalog.names)

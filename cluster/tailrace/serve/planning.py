@@ -1,0 +1,61 @@
+"""Reads each model's files, and says what is to be deployed for it. It needs no Ray."""
+
+import dataclasses
+import logging
+import re
+
+from tailrace.config import checkpoint
+from tailrace.config.model_list import ModelArgs
+from tailrace.config.retry import retry_transient
+from tailrace.errors import StartupError
+from tailrace.serve.deployment_spec import DEFAULT_NAME, DeploymentSpec, FailedModel, digest
+
+logger = logging.getLogger(__name__)
+
+_OUTAGE_SECONDS = 30
+"""How long the other models wait for one whose source does not answer."""
+
+
+def plan(models: list[ModelArgs], waits: bool = True) -> list[DeploymentSpec | FailedModel]:
+    """Raises StartupError if no model can be read. With `waits`, a lone one outlasts an outage."""
+    if len(models) == 1:
+        return [
+            retry_transient(lambda: _spec(models[0], models)) if waits else _spec(models[0], models)
+        ]
+    planned = [_spec_or_failure(model, models) for model in models]
+    failed = [each for each in planned if isinstance(each, FailedModel)]
+    if len(failed) == len(planned):
+        raise StartupError(failed[0].cause)
+    return planned
+
+
+def _spec_or_failure(model: ModelArgs, models: list[ModelArgs]) -> DeploymentSpec | FailedModel:
+    try:
+        return retry_transient(lambda: _spec(model, models), _OUTAGE_SECONDS)
+    except StartupError as error:
+        logger.error("%s cannot start: %s", model.names[0], error)
+        return FailedModel(model.names, str(error))
+
+
+def _spec(model: ModelArgs, models: list[ModelArgs]) -> DeploymentSpec:
+    resolved = checkpoint.resolve(model.args)
+    engine = dataclasses.replace(
+        resolved.engine, prefault_kv_cache=True, shares_gpu=model.gpu_share < 1
+    )
+    others = [each.args for each in models if each is not model]
+    return DeploymentSpec(
+        model.args,
+        dataclasses.replace(resolved, engine=engine),
+        name=_deployment_name(model),
+        gpu_share=model.gpu_share,
+        other_ranks=sum(args.most_ranks for args in others),
+        may_fail=bool(others) or model.args.fewest_replicas == 0,
+    )
+
+
+def _deployment_name(model: ModelArgs) -> str:
+    """It does not depend on the other models, so a change to those leaves its groups running."""
+    if not model.is_listed:
+        return DEFAULT_NAME
+    name = model.names[0]
+    return f"{DEFAULT_NAME}-{re.sub('[^A-Za-z0-9]+', '-', name)[-40:]}-{digest(name)[:6]}"
