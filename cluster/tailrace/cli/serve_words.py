@@ -24,7 +24,9 @@ def plain_words(words: list[str]) -> list[str]:
         if model:
             raise ValueError("give the model once: first, or with --model")
         model, words = words[0], words[1:]
-    if not (model := model or in_file):  # It may come last, so nothing may take several values.
+    model = model or in_file or ""
+    has_list = settings.get("models") or any(w.partition("=")[0] == "--models" for w in words)
+    if not (model or has_list):  # It may come last, so nothing may take several values.
         return [*_as_flags(settings), *_with_dotted_joined(words)]
     # argparse keeps the last value of a flag, so the command line wins over the file.
     return [str(model), *_with_keys_apart([*_as_flags(settings), *_with_dotted_joined(words)])]

@@ -47,7 +47,7 @@ def read_models(keys: Mapping[str, Any]) -> list[ModelArgs]:
     if not isinstance(entries, list) or len(entries) > MAX_MODELS:
         raise ValueError(f"models must be a list of at most {MAX_MODELS} models")
     models = []
-    if "model" in shared or not entries:
+    if shared.get("model") is not None or not entries:
         models.append(ModelArgs(ServerArgs(**shared), is_listed=False))
         shared = {key: value for key, value in shared.items() if key not in _IDENTITY_KEYS}
     for index, entry in enumerate(entries):

@@ -16,7 +16,7 @@ MAX_ROUTERS = 128
 class ServerArgs(AsyncEngineArgs):
     """The keys under `args:` in a Serve config file, and the flags of `tailrace serve`."""
 
-    models: list[Any] = Field(default=[])
+    models: list[Name | dict[str, Any]] = Field(default=[])
     """More models. Each is a name, or JSON with `model` and keys that replace the inherited."""
     num_routers: Annotated[int, Field(ge=1, le=MAX_ROUTERS)] | None = None
     """Processes that serve the API. By default one for every two GPUs that the models may use."""

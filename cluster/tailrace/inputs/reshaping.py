@@ -34,7 +34,7 @@ _BEFORE_CALL_FORMAT: tuple[_Step, ...] = (history.with_text_before_calls, with_c
 _LABEL = re.compile(r"5ca1ab1e\d+x")
 _TOOL = {"name": "f", "description": "b", "parameters": {"type": "object", "properties": {}}}
 _CACHED_OUTLINES = 128
-_MAX_OUTLINE = 96
+_MAX_SEARCHED = 64
 """In messages. Some templates take time by the square of their number."""
 
 
@@ -49,7 +49,7 @@ class Reshaper:
         self, messages: list[Message], tools: list[Message], add_generation_prompt: bool
     ) -> list[Message]:
         """The messages as the template takes them."""
-        outline = json.dumps(_outline(_without_repeats(messages)))
+        outline = json.dumps(_outline(messages))
         steps = self._steps_for(outline, bool(tools), add_generation_prompt)
         return self._apply(steps, messages, tools)
 
@@ -71,13 +71,35 @@ class Reshaper:
     def _find_steps(
         self, outline: str, has_tools: bool, add_generation_prompt: bool
     ) -> tuple[_Step, ...]:
-        """If none shows every label, those that show the most."""
-        messages, labels = json.loads(outline), len(_LABEL.findall(outline))
+        """A long outline is tried only with what its ends need, and then with more and more."""
+        messages = json.loads(outline)
         tools = [{"type": "function", "function": _TOOL}] if has_tools else []
+        choices = [
+            tuple(itertools.compress(_STEPS, reversed(choice)))
+            for choice in itertools.product((False, True), repeat=len(_STEPS))
+        ]
+        if len(messages) > _MAX_SEARCHED:
+            needed = self._first_that_fits(
+                choices, _both_ends(messages), tools, add_generation_prompt
+            )
+            choices = [
+                tuple(step for step in _STEPS if step in (*needed, *_STEPS[:count]))
+                for count in range(len(_STEPS) + 1)
+            ]
+        return self._first_that_fits(choices, messages, tools, add_generation_prompt)
+
+    def _first_that_fits(
+        self,
+        choices: list[tuple[_Step, ...]],
+        messages: list[Message],
+        tools: list[Message],
+        add_generation_prompt: bool,
+    ) -> tuple[_Step, ...]:
+        """If none shows every label, the one that shows the most."""
+        labels = len(_LABEL.findall(json.dumps(messages)))
         best: tuple[_Step, ...] = ()
         most_shown, tried = -1, []
-        for choice in itertools.product((False, True), repeat=len(_STEPS)):
-            steps = tuple(itertools.compress(_STEPS, reversed(choice)))
+        for steps in choices:
             if (reshaped := self._apply(steps, messages, tools)) in tried:
                 continue
             tried.append(reshaped)
@@ -92,37 +114,15 @@ class Reshaper:
         return best
 
 
-def _without_repeats(messages: list[Message]) -> list[Message]:
-    """Leaves out each stretch that leads back to where it began, and shows no new succession."""
-    runs: list[list[Message]] = []  # Each is a message, with the results of its calls.
-    for message in messages:
-        if message["role"] != "tool" or not runs:
-            runs.append([])
-        runs[-1].append(message)
-    kept: list[list[Message]] = []
-    shapes: list[object] = []
-    seen, last_new = set(), 0
-    for run in runs:
-        calls = [call["id"] for call in run[0].get("tool_calls", ())]
-        shape = (
-            tuple((each["role"], bool(each["content"]), "reasoning" in each) for each in run),
-            tuple(
-                isinstance(c["function"]["arguments"], dict) for c in run[0].get("tool_calls", ())
-            ),
-            calls == [each.get("tool_call_id") for each in run[1:]],
-        )
-        if (succession := (*shapes[-1:], shape)) not in seen:
-            seen.add(succession)
-            last_new = len(kept)
-        elif shape in shapes[last_new:]:
-            end = shapes.index(shape, last_new) + 1
-            del kept[end:], shapes[end:]
-            continue
-        kept.append(run)
-        shapes.append(shape)
-    left = [message for run in kept for message in run]
-    half = _MAX_OUTLINE // 2
-    return left if len(left) <= _MAX_OUTLINE else left[:half] + left[-half:]
+def _both_ends(messages: list[Message]) -> list[Message]:
+    """No call is parted from its results."""
+    starts = [index for index, message in enumerate(messages) if message["role"] != "tool"]
+    head = max((index for index in starts if index <= _MAX_SEARCHED // 2), default=0)
+    tail = min(
+        (index for index in starts if index >= len(messages) - _MAX_SEARCHED // 2),
+        default=len(messages),
+    )
+    return messages[:head] + messages[tail:] or messages[:1]
 
 
 def _outline(messages: list[Message]) -> list[Message]:

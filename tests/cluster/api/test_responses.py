@@ -200,3 +200,20 @@ def test_old_responses_go_by_age_and_by_size(tmp_path, monkeypatch):
     assert database.read("29", "response") is None
     database.sweep()
     assert database.path.stat().st_size < 2**16
+
+
+def test_references_cannot_make_a_conversation_huge(api):
+    long = {"role": "user", "content": "a" * 2**20}
+    body = {"input": [long, {"role": "user", "content": "hi"}], "truncation": "auto"}
+    first = api.post(URL, **body)
+    item = api.http.get(f"{URL}/{first['id']}/input_items").json()["last_id"]
+    reply = api.http.post(URL, json=body | {"input": [{"id": item}] * 300})
+    assert reply.status_code == 400 and "over 32 MiB" in reply.text
+
+
+def test_a_lone_surrogate_in_a_repeated_field_is_refused(api):
+    body = {"input": "hi", "tools": [TOOL | {"note": "\ud800"}]}
+    reply = api.http.post(
+        URL, content=json.dumps(body), headers={"content-type": "application/json"}
+    )
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools")

@@ -14,6 +14,7 @@ from support.scripted import load_parts
 from tailrace import EngineArgs, StartupError, cli
 from tailrace.cli.commands import serve
 from tailrace.config import vllm_args
+from tailrace.config.overrides import overridden
 from tailrace.config.server_args import ServerArgs
 
 
@@ -31,7 +32,8 @@ def parse(monkeypatch):
             cli.main()
         if ending.value.code:
             raise ValueError(ending.value.code)
-        return started.pop()
+        models, host, port = started.pop()
+        return models[-1].args, host, port
 
     return run
 
@@ -53,6 +55,44 @@ def test_a_typical_line(parse, caplog):
     assert os.environ["TAILRACE_API_KEY"] == "a\nb"
     assert sum("is not needed" in message for message in caplog.messages) == 6
     assert ServerArgs(**args.model_dump(mode="json")).model_dump() == args.model_dump()
+
+
+def test_a_list_of_models_needs_no_other(parse, tmp_path):
+    args, _, _ = parse("""--seed 3 --models a '{"model": "b", "max_model_len": "2k"}'""")
+    assert (args.model, args.seed, args.max_model_len) == ("b", 3, 2000)
+    (tmp_path / "my.yaml").write_text("api-key: old\nmodels: [a, {model: b, seed: 4}]")
+    assert parse(f"--config {tmp_path}/my.yaml --api-key new")[0].seed == 4
+    assert os.environ["TAILRACE_API_KEY"] == "new"
+
+
+def test_the_operators_max_new_tokens_limits_every_request(tiny_parts):
+    limit = {"max_new_tokens": 8}
+    with reciting(load_parts(tiny_parts[0].engine.model, override_generation_config=limit)) as api:
+        api.post("/v1/completions", prompt="a", max_tokens=50)
+        assert api.engines.add_requests[0].sampling.max_tokens == 8
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1}
+LINEAR = {"type": "linear", "factor": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "expected"),
+    [
+        ({"rope_scaling": LLAMA3}, {"rope_scaling": LINEAR}, LINEAR),
+        ({"rope_scaling": LLAMA3}, {"rope_parameters": LINEAR}, LINEAR),
+        ({"rope_scaling": LLAMA3}, {"rope_scaling": {"factor": 4}}, LLAMA3 | {"factor": 4}),
+        (
+            {"rope_parameters": LLAMA3 | {"rope_theta": 5}},
+            {"rope_scaling": LINEAR},
+            LINEAR | {"rope_theta": 5},
+        ),
+        ({"rope_parameters": {"rope_theta": 5}}, {"rope_theta": 7}, {"rope_theta": 7}),
+    ],
+)
+def test_rope_is_overridden_under_either_name(config, overrides, expected):
+    (key,) = config
+    assert overridden(config, overrides)[key] == expected
 
 
 def test_the_model_may_still_come_last(parse):

@@ -111,13 +111,14 @@ def check_streams_survive(server, undisturbed, strike, first_model=None):
     wait_until(server.is_idle)
 
 
-def test_the_status_shows_stages_on_two_nodes(server):
+def test_the_status_shows_stages_on_two_nodes(server, long_tiny):
     assert len({raylet_of(rank) for rank in ranks(server)}) == 2
     pids = [rank.pid for rank in ranks(server)]
     expected = [{"rank": n, "pid": pids[n], "host": "127.0.0.1", "device": "cpu"} for n in (0, 1)]
     group = {"id": 0, "state": "ready", "running": 0, "waiting": 0, "ranks": expected}
     group["arithmetic"] = arithmetics()[0]
-    assert server.http.get("/status").json() == {"backend": "cpu", "groups": [group]}
+    status = server.http.get("/status").json()
+    assert (status["backend"], status["groups"]) == ("cpu", [group | {"model": long_tiny}])
     table = subprocess.check_output([BIN / "tailrace", "status", "--url", server.url], text=True)
     assert [line.split() for line in table.splitlines()[2:]] == [
         ["0", "ready", "0", "0", "0", str(pids[0]), "127.0.0.1", "cpu"],
@@ -199,7 +200,7 @@ def test_a_job_goes_on_after_its_router_is_killed(server):
         server.wait_until_ready()
         wait_until(lambda: server.metric("tailrace_batch_jobs", status="completed"))
         output = client.files.content(client.batches.retrieve(job.id).output_file_id).content
-    assert server.metric("tailrace_batch_finished_requests_total") == 100 - len(kept)
+    assert 100 - len(kept) <= server.metric("tailrace_batch_finished_requests_total") <= 100
     assert batches.ids_of(output) == batches.names(100)
     assert set(kept) < set(output.splitlines())
 

@@ -223,6 +223,15 @@ def random_conversation(rng):
     return messages
 
 
+def test_every_message_of_a_long_conversation_reaches_the_prompt(walker):
+    rng = random.Random(3)
+    for _ in range(3):
+        messages = [message for _ in range(25) for message in random_conversation(rng)]
+        prompt = walker.render(messages, tools=TOOLS)
+        given = re.findall(r"TEXT\d+\.", json.dumps(messages))
+        assert sorted(re.findall(r"TEXT\d+\.", prompt)) == sorted(given)
+
+
 def test_every_message_of_any_conversation_reaches_the_prompt_once(walker):
     rng = random.Random(2)
     for _ in range(int(os.environ.get("TAILRACE_ROUNDS", 40))):

@@ -147,7 +147,7 @@ def test_an_abort_in_any_step_frees_everything(tmp_path, monkeypatch):
             engine.accept(EngineCommands([], aborts=[0]))
             while engine.has_work:
                 engine.step()
-            assert engine.stats == (0, 0, 0)
+            assert not any(engine.stats)
     assert seen
 
 

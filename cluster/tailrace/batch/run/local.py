@@ -119,5 +119,6 @@ class _ModelClient:
         async with self._health_lock:
             while not self._front_end.dispatcher.start_failure:
                 with contextlib.suppress(EngineDeadError):
-                    return self._front_end.check_health()
+                    self._front_end.check_health()
+                    return
                 await asyncio.sleep(_SECONDS_BETWEEN_HEALTH_CHECKS)

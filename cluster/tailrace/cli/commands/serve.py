@@ -21,8 +21,6 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
-        nargs="?",
-        default=argparse.SUPPRESS,
         help=ServerArgs.model_fields["model"].description,
     )
     parser.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
@@ -41,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     configure_logging("json" if getattr(options, "log_format", "") == "json" else "text")
     try:
-        models = read_models(flags.given_flags(options, ServerArgs))
+        keys = flags.given_flags(options, ServerArgs)
+        if keys.get("models") and not keys["model"]:
+            del keys["model"]
+        models = read_models(keys)
         if options.api_key:
             os.environ[api_key.VARIABLE] = _one_a_line(options.api_key)
         if options.hf_token:

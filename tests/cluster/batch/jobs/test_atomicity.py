@@ -167,7 +167,7 @@ def test_deleting_needs_no_more_space_than_the_store_has(server, tmp_path):
 
 
 def test_a_new_server_takes_over_from_one_that_goes_on_running(tiny_parts, tmp_path, caplog):
-    caplog.set_level(logging.INFO, "tailrace.batch")
+    caplog.set_level(logging.DEBUG, "tailrace.batch")
     with batch_server(tiny_parts, tmp_path) as old, ThreadPoolExecutor() as pool:
         job = job_after(old.client, submit(old.client, requests(10, slow={2, 5})), rows=8)
         with batch_server(tiny_parts, tmp_path, holds_slow=False) as new:
