@@ -9,16 +9,14 @@ and the process's CPU time. So it includes threads that hold the GIL, but not ot
 import asyncio
 import gc
 import json
-import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import msgspec
-from huggingface_hub import snapshot_download
 
-from support.checkpoints import MODEL, edit_json
+from support.checkpoints import save_without_weights
 from support.scripted import load_parts, scripted_front_end
 from tailrace import RequestOutputKind, SamplingParams
 from tailrace.api.app import create_app
@@ -308,9 +306,7 @@ async def run_cases(parts):
 
 def main():
     with tempfile.TemporaryDirectory() as model:
-        source = snapshot_download(MODEL, allow_patterns="*.json")
-        shutil.copytree(source, model, dirs_exist_ok=True)
-        edit_json(Path(model, "config.json"), max_position_embeddings=CONTEXT)
+        save_without_weights(model, CONTEXT)
         asyncio.run(run_cases(load_parts(model)))
 
 

@@ -1,4 +1,4 @@
-"""2,000 streams through drains, redeploys, a burst, heavy requests, ten kills and a stop.
+"""2,000 streams through drains, redeploys, a burst, heavy requests, kills and a stop.
 
     PYTHONPATH=tests .venv/bin/python benchmarks/soak.py
 
@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -23,6 +24,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import aiohttp
 import httpx
@@ -32,8 +34,10 @@ from support.checkpoints import MODEL, save_tiny
 from support.servers import make_serve, wait_until
 from support.streams import Stream
 
+TOKENS = "vllm:generation_tokens_total"
 CLIENTS, BURST = 24, 1000
 FLAT_MEGABYTES, HEALTH_SECONDS, STALL_SECONDS = 20, 1, 0.1
+ROUTERS, ROUTER_KILLS, CUT_SECONDS = 2, 3, 2
 SETTINGS = [
     {"temperature": 0},
     {"temperature": 0.9, "top_p": 0.9, "stream_n": 4},
@@ -101,13 +105,18 @@ def health_times(server):
 class Soak:
     def __init__(self, server, args):
         self.server, self.args, self.rng = server, args, random.Random(0)
+        self.router_killed_at = -math.inf
         self.bodies, self.counts = make_bodies(self.rng, 100), Counter()
         with ThreadPoolExecutor(CLIENTS) as pool:
             streams = pool.map(lambda body: Stream(server, **body).join(), self.bodies)
             self.expected = [stream.result() for stream in streams]
 
     def check(self, stream, index):
-        is_whole = stream.join().is_done and "usage" in stream.events[-1]
+        is_cut = stream.join().was_cut or stream.status == 503
+        if is_cut and time.monotonic() < self.router_killed_at + CUT_SECONDS:
+            self.counts["cut"] += 1
+            return
+        is_whole = stream.is_done and "usage" in stream.events[-1]
         self.counts["streams"] += 1
         if not is_whole or stream.result() != self.expected[index]:
             self.counts["wrong"] += 1
@@ -125,16 +134,42 @@ class Soak:
                 body = {"prompt": "a cat", "max_tokens": 1000, "ignore_eos": True}
                 with contextlib.suppress(httpx.TimeoutException):
                     post(self.server, json.dumps(body), timeout=1)
-                    self.counts["wrong"] += 1
+                    was_cut = time.monotonic() < self.router_killed_at + CUT_SECONDS
+                    self.counts["cut" if was_cut else "wrong"] += 1
                 self.counts["timeouts"] += 1
             else:
                 self.check(Stream(self.server, **self.bodies[index]), index)
 
+    def routers(self):
+        listed = self.server.http.get("/status").json()["routers"]
+        return [psutil.Process(router["pid"]) for router in listed]
+
+    def kill_a_router(self, victim):
+        """Its own streams are cut. A background response of each router must go on."""
+        body = {"input": "Count.", "seed": 1, "max_output_tokens": 64, "ignore_eos": True}
+        post_response = partial(self.server.http.post, "/v1/responses")
+        text = post_response(json=body).json()["output"][0]["content"]
+        ids = [post_response(json=body | {"background": True}).json()["id"] for _ in range(4)]
+        restarts = self.server.metric("tailrace_group_restarts_total")
+        tokens, ready = self.server.metric(TOKENS), self.server.log.count("is ready to serve")
+        self.router_killed_at = time.monotonic()
+        victim.kill()
+        time.sleep(0.5)
+        is_right = self.server.metric(TOKENS) >= tokens
+        for response_id in ids:
+            self.server.http.get(f"/v1/responses/{response_id}", params={"stream": True})
+            response = self.server.http.get(f"/v1/responses/{response_id}").json()
+            is_right &= response["output"][0]["content"] == text
+        wait_until(lambda: self.server.log.count("is ready to serve") > ready, 600)
+        is_right &= self.server.metric("tailrace_group_restarts_total") == restarts
+        self.counts["wrong"] += not is_right
+        print(f"A router was killed, after {self.counts['streams']} streams.", file=sys.stderr)
+
     def redeploy(self, groups):
-        """The router is replaced, and the groups stay, but for one that drains or is added."""
-        router = self.server.process_named("Router")
+        """The routers are replaced, and the groups stay, but for one that drains or is added."""
+        routers = self.routers()
         self.server.redeploy(**self.args | {"num_replicas": groups})
-        wait_until(lambda: not router.is_running(), 600)
+        wait_until(lambda: not any(router.is_running() for router in routers), 600)
         wait_until(lambda: len(self.server.groups()) == groups, 600)
         wait_until(lambda: not self.server.groups("draining"), 600)
 
@@ -165,7 +200,7 @@ class Soak:
         wait_until(lambda: self.server.metric("tailrace_group_restarts_total") > before)
 
     def disturb(self, kills, streams):
-        """Returns the megabytes of the router and of one group's ranks, after each kill."""
+        """Returns the megabytes of a router and of one group's ranks, after each kill."""
         self.redeploy(groups=1)
         (spared,) = self.server.groups()
         self.redeploy(groups=2)
@@ -173,7 +208,7 @@ class Soak:
         (spared,) = [group for group in self.server.groups() if group["ranks"][0]["pid"] in pids]
         asyncio.run(self.burst())
         self.send_heavy_requests()
-        watched = {"The router": self.server.process_named("Router")}
+        watched = {"A router": (kept := self.routers()[0])}
         watched |= {f"Rank {rank}": psutil.Process(pid) for rank, pid in enumerate(pids)}
         megabytes = {name: [] for name in watched}
         for kill in range(1, kills + 1):
@@ -182,6 +217,9 @@ class Soak:
             print(f"Kill {kill}, after {self.counts['streams']} streams.", file=sys.stderr)
             for name, process in watched.items():
                 megabytes[name].append(process.memory_info().rss / 1e6)
+            if kill <= ROUTER_KILLS:
+                wait_until(lambda: len(self.server.groups()) == 2, 600)
+                self.kill_a_router(next(each for each in self.routers() if each != kept))
         return megabytes
 
     def stop_under_open_streams(self):
@@ -196,6 +234,7 @@ class Soak:
 def soak(options):
     # A small cache, so that requests are preempted too.
     args = {"model": options.model, "device": "cpu", "num_gpu_blocks_override": 90}
+    args |= {"num_routers": ROUTERS}
     args |= {"num_replicas": 2, "pipeline_parallel_size": options.pipeline_parallel_size}
     with make_serve(**args) as server, ThreadPoolExecutor(CLIENTS) as pool:
         server.wait_until_ready()
@@ -218,6 +257,7 @@ def soak(options):
     print(f"{counts['streams']} streams in {time.monotonic() - start:.0f} s")
     print(f"Lost or different: {counts['wrong']}")
     print(f"Also {counts['hang-ups']} hang-ups and {counts['timeouts']} timeouts")
+    print(f"Cut with their router: {counts['cut']}")
     print(f"/health, {len(health)} times: p99 {p99:.3f} s, longest {max(health):.3f} s")
     print(f"The stop left no process and had status 0: {has_stopped}")
     for name, sizes in megabytes.items():

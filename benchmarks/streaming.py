@@ -7,7 +7,6 @@ import asyncio
 import json
 import os
 import resource
-import shutil
 import socket
 import statistics
 import tempfile
@@ -15,14 +14,14 @@ import time
 from pathlib import Path
 
 import aiohttp
-from huggingface_hub import snapshot_download
 
-from support.checkpoints import MODEL, edit_json
+from support.checkpoints import save_without_weights
 from support.servers import serve_run
 from tailrace import AsyncEngineArgs, AsyncLLM, RequestOutputKind, SamplingParams
 
 STREAMS, TOKENS = 256, 400
 IDLE_SECONDS = 15
+FLOOD_RATE, FLOOD_TOKENS = 200_000, 4000
 BODY = {"prompt": "Once upon a time", "stream": True}
 
 
@@ -118,6 +117,18 @@ async def over_http(server):
         print(f"2,000 streams, 200 stalled: {await memory(server, http)}")
 
 
+async def flood(server):
+    """The engine makes more tokens than the router could send one by one."""
+    async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http:
+        for _ in range(3):
+            start = time.perf_counter()
+            reads = (read(http, max_tokens=FLOOD_TOKENS) for _ in range(STREAMS))
+            events = sum(count for _, count in await asyncio.gather(*reads))
+            total = STREAMS * FLOOD_TOKENS
+            rate = total / (time.perf_counter() - start)
+            print(f"HTTP, a flood: {rate:.0f} tokens/s, {total / events:.1f} a chunk")
+
+
 async def from_python(model):
     engine = AsyncLLM.from_engine_args(AsyncEngineArgs(model))
 
@@ -141,14 +152,15 @@ def main():
     script = str(Path(__file__).resolve().with_name("scripted_engine"))
     os.environ["PYTHONPATH"] = os.pathsep.join([script, os.environ.get("PYTHONPATH", "")])
     with tempfile.TemporaryDirectory() as model:
-        shutil.copytree(
-            snapshot_download(MODEL, allow_patterns="*.json"), model, dirs_exist_ok=True
-        )
-        edit_json(Path(model, "config.json"), max_position_embeddings=32768)
+        save_without_weights(model, 32768)
         asyncio.run(from_python(model))
         with serve_run(model=model, device="cpu", max_num_seqs=2000) as server:
             server.wait_until_ready()
             asyncio.run(over_http(server))
+        os.environ["SCRIPTED_TOKENS_PER_SECOND"] = str(FLOOD_RATE)
+        with serve_run(model=model, device="cpu") as server:
+            server.wait_until_ready()
+            asyncio.run(flood(server))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# docs/operate/deployment.md explains how these fit together, and examples/ has three whole files.
+# docs/operate/deployment.md explains how these fit together, and examples/ has four whole files.
 
 image:
   # Built from the repository's Dockerfile and pushed to a registry of yours.
@@ -11,7 +11,7 @@ image:
   # The version of Ray in the image.
   rayVersion: 2.61.0
 
-# Required: a repository on the Hugging Face Hub, or a folder under /models.
+# A repository on the Hugging Face Hub, or a folder under /models. Give it, or `models`, or both.
 model: ""
 # cuda or cpu.
 device: cuda
@@ -24,6 +24,7 @@ replicas: 1
 
 autoscaling:
   enabled: false
+  # With 0, an idle model gives its pods up.
   minReplicas: 1
   maxReplicas: 4
 
@@ -32,6 +33,11 @@ drainSeconds: 60
 
 # Other keys of docs/operate/configuration.md, such as max_model_len or downscale_delay_s.
 args: {}
+
+# More models, each with pods of its own. An entry has `model`, and may have its own device,
+# tensorParallelSize, pipelineParallelSize, replicas, autoscaling, args and worker. With
+# `sharesPods: true` it runs where another model has left a part of a GPU. See examples/rag.yaml.
+models: []
 
 # Secrets that exist in the release's namespace. An empty name leaves one out.
 secrets:
@@ -62,7 +68,7 @@ data:
   # Set it for an existing claim too: ReadWriteOnce keeps head pods on one node during an upgrade.
   accessMode: ReadWriteOnce
 
-# The head pod runs Ray's control plane and the router.
+# The head pod runs Ray's control plane and the routers.
 head:
   cpus: 4
   memory: 8Gi

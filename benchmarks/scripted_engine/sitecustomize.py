@@ -1,13 +1,14 @@
-"""With this folder on PYTHONPATH, every engine is a script: no model, and 10,000 tokens/s in all.
+"""With this folder on PYTHONPATH, every engine is a script: no model, and 10,000 tokens/s.
 
 It takes the place of the module that starts a leader's engine, so all else runs as it is.
 """
 
+import os
 import sys
 import time
 from types import SimpleNamespace
 
-SECONDS_A_TOKEN = 1e-4
+SECONDS_A_TOKEN = 1 / float(os.environ.get("SCRIPTED_TOKENS_PER_SECOND", 10_000))
 TOKENS = (2644, 284, 260, 2767, 30)
 
 
@@ -44,17 +45,18 @@ class ScriptedEngine:
 
     def step(self):
         time.sleep(max(self._due - time.monotonic(), 0))
-        outputs = [
-            self._messages.SequenceOutput(
-                id_, [TOKENS[left % len(TOKENS)]], finish_reason=None if left > 1 else "length"
-            )
+        ended = [
+            self._messages.SequenceOutput(id_, [TOKENS[1]], finish_reason="length")
             for id_, left in self._remaining.items()
+            if left == 1
         ]
         self._remaining = {id_: left - 1 for id_, left in self._remaining.items() if left > 1}
         self._due = max(self._due, time.monotonic() - 0.01) + SECONDS_A_TOKEN * len(self._remaining)
         admitted, self._admitted = tuple(self._admitted), []
+        tokens = [TOKENS[left % len(TOKENS)] for left in self._remaining.values()]
+        plain = self._messages.PlainOutputs(list(self._remaining), tokens)
         return self._messages.StepOutputs(
-            outputs, self.stats, admitted=admitted, computed_tokens=len(outputs)
+            ended, self.stats, admitted=admitted, computed_tokens=len(tokens), plain_outputs=plain
         )
 
 

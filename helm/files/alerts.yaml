@@ -12,7 +12,7 @@ groups:
           description: Read the router's log, and the application's status in Ray Serve.
 
       - alert: TailraceNoHealthyGroups
-        expr: tailrace_healthy_groups{job="tailrace"} == 0
+        expr: tailrace_healthy_groups{job="tailrace"} == 0 unless tailrace_model_idle{job="tailrace"} == 1
         for: 1m
         labels: {severity: critical}
         annotations:

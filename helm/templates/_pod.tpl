@@ -1,7 +1,9 @@
-{{/* The template of a Ray pod. It takes a dict: `root`, and `role`, which is head or worker. */}}
+{{/* The template of a Ray pod. It takes a dict: `root`, `role`, which is head or worker, and a worker's
+     `model`, as `tailrace.models` lists it. */}}
 {{- define "tailrace.pod" -}}
 {{- $values := .root.Values -}}
-{{- $own := get $values .role -}}
+{{- $own := get .model .role -}}
+{{- $model := .model -}}
 {{- $isHead := eq .role "head" -}}
 {{- /* Serve gives a replica drainSeconds and 5 more to stop, and begins only when that is all the
        time that its node has left. So with a larger margin here, the drain would begin late. */ -}}
@@ -17,7 +19,7 @@ metadata:
 spec:
   terminationGracePeriodSeconds: {{ add $nodeDrainSeconds 25 }}
   {{- /* Only Ray's autoscaler, beside the head, talks to Kubernetes. */}}
-  automountServiceAccountToken: {{ and $isHead $values.autoscaling.enabled }}
+  automountServiceAccountToken: {{ and $isHead (not (empty (include "tailrace.isAutoscaled" .root))) }}
   enableServiceLinks: false
   securityContext:
     {{- toYaml $values.podSecurityContext | nindent 4 }}
@@ -51,8 +53,8 @@ spec:
         {{ . }}:
           cpu: {{ quote $own.cpus }}
           memory: {{ quote $own.memory }}
-          {{- if and (not $isHead) (eq $values.device "cuda") }}
-          {{ $own.gpuResource }}: {{ quote $values.tensorParallelSize }}
+          {{- if and (not $isHead) (eq $model.device "cuda") }}
+          {{ $own.gpuResource }}: {{ quote $model.tensorParallelSize }}
           {{- end }}
           {{- range $name, $count := $own.extraResources }}
           {{ quote $name }}: {{ quote $count }}
@@ -117,7 +119,7 @@ spec:
      In place, a new model or engine argument would stop all groups at once. */}}
 {{- define "tailrace.settingsForNewCluster" -}}
 {{ include "tailrace.serveConfig" . }}
-{{ list .Values.head.tolerations .Values.worker.tolerations | toJson }}
+{{ list .Values.head.tolerations .Values.worker.tolerations .Values.models | toJson }}
 {{ list .Values.service.type .Values.service.port | toJson }}
 {{- end }}
 

@@ -13,18 +13,7 @@ RAY_worker_niceness: "0"
 __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: tailrace.serve.hook.install
 {{- end }}
 
-{{- define "tailrace.fewestGroups" -}}
-{{ .Values.autoscaling.enabled | ternary .Values.autoscaling.minReplicas .Values.replicas }}
-{{- end }}
-
-{{- define "tailrace.mostGroups" -}}
-{{ .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas .Values.replicas }}
-{{- end }}
-
 {{- define "tailrace.serveConfig" -}}
-{{- if gt (include "tailrace.fewestGroups" . | int) (include "tailrace.mostGroups" . | int) -}}
-{{- fail "autoscaling.maxReplicas must be at least autoscaling.minReplicas" -}}
-{{- end -}}
 proxy_location: HeadOnly
 http_options:
   host: 0.0.0.0
@@ -40,20 +29,24 @@ applications:
       env_vars:
         {{- include "tailrace.serveSettings" . | nindent 8 }}
     args:
-      model: {{ required "Set model, or start from a file in examples/" .Values.model | quote }}
-      device: {{ .Values.device }}
-      tensor_parallel_size: {{ .Values.tensorParallelSize }}
-      pipeline_parallel_size: {{ .Values.pipelineParallelSize }}
-      num_replicas: {{ include "tailrace.fewestGroups" . }}
-      {{- if .Values.autoscaling.enabled }}
-      max_replicas: {{ include "tailrace.mostGroups" . }}
-      {{- end }}
       drain_timeout_s: {{ .Values.drainSeconds }}
       data_dir: /data
-      {{- with .Values.args }}
-      {{- toYaml . | nindent 6 }}
+      {{- toYaml (merge (deepCopy .Values.args) (dict "num_routers" (include "tailrace.routers" . | int))) | nindent 6 }}
+      {{- $models := include "tailrace.models" . | fromYamlArray }}
+      {{- if .Values.model }}
+      {{- include "tailrace.modelArgs" (first $models) | nindent 6 }}
+      {{- $models = rest $models }}
       {{- end }}
-    {{- if eq .Values.device "cpu" }}
+      {{- with $models }}
+      models:
+        {{- range . }}
+        - {{ include "tailrace.modelArgs" . | nindent 10 | trim }}
+          {{- with .args }}
+          {{- toYaml . | nindent 10 }}
+          {{- end }}
+        {{- end }}
+      {{- end }}
+    {{- if and (eq .Values.device "cpu") (not .Values.models) }}
     {{- /* A stage that asks for no GPU must claim its pod's cores, or all would share one pod. */}}
     deployments:
       - name: WorkerGroup

@@ -1,4 +1,3 @@
-{{- $stages := .Values.pipelineParallelSize }}
 {{- /* Tokens travel on sockets, so Ray's object store can leave /dev/shm to NCCL. */}}
 {{- $objectStoreBytes := "268435456" -}}
 apiVersion: ray.io/v1
@@ -27,7 +26,7 @@ spec:
       {{- with .Values.secrets.rayToken.name }}
       secretName: {{ quote . }}
       {{- end }}
-    {{- if .Values.autoscaling.enabled }}
+    {{- if include "tailrace.isAutoscaled" . }}
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
@@ -40,15 +39,23 @@ spec:
         num-gpus: "0"
         object-store-memory: {{ quote $objectStoreBytes }}
       template:
-        {{- include "tailrace.pod" (dict "root" . "role" "head") | nindent 8 }}
+        {{- include "tailrace.pod" (dict "root" . "role" "head" "model" .Values) | nindent 8 }}
     workerGroupSpecs:
-      - groupName: stages
-        replicas: {{ mul (include "tailrace.fewestGroups" .) $stages }}
-        minReplicas: {{ mul (include "tailrace.fewestGroups" .) $stages }}
-        maxReplicas: {{ mul (include "tailrace.mostGroups" .) $stages }}
+      {{- range include "tailrace.models" . | fromYamlArray }}
+      {{- if .group }}
+      - groupName: {{ .group }}
+        replicas: {{ mul .fewest .pipelineParallelSize }}
+        minReplicas: {{ mul .fewest .pipelineParallelSize }}
+        maxReplicas: {{ mul .most .pipelineParallelSize }}
         rayStartParams:
-          num-cpus: {{ quote .Values.worker.cpus }}
-          num-gpus: {{ eq .Values.device "cuda" | ternary .Values.tensorParallelSize 0 | quote }}
+          num-cpus: {{ quote .worker.cpus }}
+          num-gpus: {{ eq .device "cuda" | ternary .tensorParallelSize 0 | quote }}
           object-store-memory: {{ quote $objectStoreBytes }}
+          {{- with .resource }}
+          {{- /* KubeRay puts this on a shell's command line, and its autoscaler wants these quotes. */}}
+          resources: {{ dict . 1 | toJson | quote | squote }}
+          {{- end }}
         template:
-          {{- include "tailrace.pod" (dict "root" . "role" "worker") | nindent 10 }}
+          {{- include "tailrace.pod" (dict "root" $ "role" "worker" "model" .) | nindent 10 }}
+      {{- end }}
+      {{- end }}

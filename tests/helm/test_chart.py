@@ -9,6 +9,7 @@ import yaml
 
 from support.chart import CHART, container, example_flags, helm, node_groups, render, serve_config
 from support.servers import ROOT
+from tailrace.config.model_list import read_models
 from tailrace.config.server_args import ServerArgs
 
 pytestmark = pytest.mark.needs("helm")
@@ -123,6 +124,31 @@ def test_a_cpu_stage_takes_a_pod_of_its_own():
     assert (workers["replicas"], workers["rayStartParams"]["num-cpus"]) == (6, "5")
 
 
+def test_each_model_gets_pods_of_its_own_shape():
+    entries = yaml.safe_load((CHART / "examples/rag.yaml").read_text())["models"]
+    entries[1]["args"] = {"max_model_len": 100}
+    entries.append({"model": "small", "sharesPods": True, "autoscaling": {"enabled": False}})
+    scaled = {"enabled": True, "maxReplicas": 8}
+    rayservice = render("rag", models=entries, autoscaling=scaled)["RayService"]
+    models = [m.args for m in read_models(serve_config(rayservice)["applications"][0]["args"])]
+    assert [(m.device, m.fewest_replicas, m.most_replicas, m.max_model_len) for m in models] == [
+        ("cuda", 1, 8, None),
+        ("cpu", 1, 8, None),
+        ("cpu", 0, 2, 100),
+        ("cuda", 1, 1, None),
+    ]
+    assert (models[0].num_routers, models[3].node_resource) == (2, None)
+    groups = rayservice["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    for model, group in zip(models[:3], groups, strict=True):
+        (offered,) = shlex.split(group["rayStartParams"]["resources"])
+        assert json.loads(offered) == {model.node_resource: 1}
+        assert group["minReplicas"] == model.fewest_replicas
+        assert ("nvidia.com/gpu" in container(group)["resources"]["limits"]) == (
+            model.device == "cuda"
+        )
+    assert len({model.node_resource for model in models}) == 4
+
+
 def test_args_arrive_unchanged_and_all_keys_can_be_set():
     args = {"kv_cache_memory_bytes": 40 * 2**30, "revision": "1234", "allowed_origins": ["*"]}
     rayservice = render("llama-8b", model="org/a: #b", args=args)["RayService"]
@@ -130,7 +156,7 @@ def test_args_arrive_unchanged_and_all_keys_can_be_set():
     assert json.dumps({key: written[key] for key in args}) == json.dumps(args)
     assert written["model"] == "org/a: #b"
     schema = json.loads((CHART / "values.schema.json").read_text())
-    keys = {*schema["properties"]["args"]["properties"], *written, "min_replicas"}
+    keys = {*schema["properties"]["args"]["properties"], *written, "models"}
     assert keys == ServerArgs.model_fields.keys(), "update `args` in helm/values.schema.json"
 
 

@@ -1,6 +1,7 @@
 """The default model, and small random checkpoints saved by transformers."""
 
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from tiny_models import tiny_model
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 """For Triton kernels, which run under the interpreter on a CPU."""
+from tailrace_workers.protocol.checkpoint_files import fetch
+
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAT, EURO_BYTES, EOS, VOCAB_SIZE = 2644, [173, 220, 122], 2, 49152
@@ -66,3 +69,10 @@ def load_oracle(model):
 @torch.inference_mode()
 def oracle_logits(oracle, token_ids):
     return oracle(torch.tensor([token_ids])).logits[0]
+
+
+def save_without_weights(folder, context):
+    """The real model's configuration and tokenizer, for scripted engines."""
+    for name in ("config", "generation_config", "tokenizer", "tokenizer_config"):
+        shutil.copy(fetch(MODEL, None, f"{name}.json"), Path(folder, f"{name}.json"))
+    edit_json(Path(folder, "config.json"), max_position_embeddings=context)

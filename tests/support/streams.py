@@ -21,8 +21,15 @@ class Stream:
             "return_token_ids": True,
             "stream_options": {"include_usage": True},
         }
-        self._reader = threading.Thread(target=self._read, args=(server, body, hang_up_after))
+        self.was_cut = False
+        self._reader = threading.Thread(target=self._run, args=(server, body, hang_up_after))
         self._reader.start()
+
+    def _run(self, *arguments):
+        try:
+            self._read(*arguments)
+        except httpx.TransportError:
+            self.was_cut = True
 
     def _read(self, server, body, hang_up_after):
         url = f"{server.url}/v1/completions"

@@ -21,7 +21,7 @@ class ServerArgs(AsyncEngineArgs):
     num_routers: Annotated[int, Field(ge=1, le=MAX_ROUTERS)] | None = None
     """Processes that serve the API. By default one for every two GPUs that the models may use."""
     node_resource: Name | None = None
-    """A custom resource of Ray that the nodes of this model's groups must have."""
+    """A custom resource of Ray, of which each pipeline stage takes 1. It picks a model's nodes."""
     num_replicas: PositiveInt = 1
     """Worker groups, each with a whole copy of the model."""
     min_replicas: NonNegativeInt | None = None

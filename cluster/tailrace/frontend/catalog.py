@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
 
 from tailrace.errors import EngineDeadError, UnknownModelError
 from tailrace.frontend.core import FrontEnd
@@ -113,3 +114,8 @@ class Catalog:
         registries = [self.registry, *(each.metrics.registry for each in self.front_ends)]
         for registry in dict.fromkeys(registries):
             yield from registry.collect()
+        for entry in self.entries:
+            if entry.front_end is None:  # So that dashboards and alerts know of it.
+                groups = GaugeMetricFamily("tailrace_healthy_groups", "", labels=["model_name"])
+                groups.add_metric(entry.names[:1], 0)
+                yield groups

@@ -33,7 +33,7 @@ def placement(args: ServerArgs, device: str, gpu_share: float = 1) -> dict[str, 
     if device == "cuda":
         bundle["GPU"] = args.tensor_parallel_size * gpu_share
     if args.node_resource:
-        bundle[args.node_resource] = _NOMINAL_CPU
+        bundle[args.node_resource] = 1
     return {
         "placement_group_bundles": [dict(bundle) for _ in range(args.pipeline_parallel_size)],
         # GPUs gain from being close, and CPUs from the cores of more machines.

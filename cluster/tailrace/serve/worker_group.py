@@ -233,6 +233,8 @@ class WorkerGroup:
     def _ranks_sharing(self, location: Location, locations: list[Location]) -> int:
         """The ranks among which a machine's cores are divided, those of other groups included."""
         own = [other.host for other in locations].count(location.host)
+        if self._args.node_resource:
+            return own
         hosts = {n["NodeManagerAddress"] for n in ray.nodes() if n["Resources"].get("CPU")}
         everyone = self._args.most_ranks + self._spec.other_ranks
         return max(own, math.ceil(everyone / max(len(hosts), 1)))

@@ -80,11 +80,12 @@ async def test_no_event_is_missed_or_repeated_whenever_routers_go(new_router, se
         seeds.add(sequence.sampling.seed)
         done = len(sequence.output_token_ids)
         assert list(sequence.output_token_ids) == script[:done]
-        if done == len(script):
-            break
-        for token in script[done : done + rng.randint(1, 25)]:
+        end = done + rng.randint(1, 60)
+        for token in script[done:end]:
             router.engines.emit(sequence, [token])
             await asyncio.sleep(rng.choice([0, 0, 0.005]))
+        if end >= len(script):
+            break
         await router.background.close()  # What it has not committed is lost, as in a crash.
         router = new_router()
     router.engines.emit(sequence, [tokenizer.eos_token_id], "stop")

@@ -192,6 +192,7 @@ def _chat_body(body: ResponsesBody, messages: list[Json], toolset: Toolset) -> C
     shape = body.text.format
     return body.chat_body(
         messages=messages,
+        stream=body.stream or body.background,
         tools=toolset.functions,
         tool_choice=toolset.chat_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
