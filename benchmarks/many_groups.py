@@ -11,6 +11,7 @@ import json
 import random
 import tempfile
 import time
+import timeit
 
 import psutil
 
@@ -89,9 +90,8 @@ async def routing_cost(parts, groups):
         front_end.start(request)
         times.append(time.thread_time() - start)
         engines[index % groups].step()
-    start = time.thread_time()
-    snapshot(front_end.metrics.registry.collect())
-    scrape = 1e3 * (time.thread_time() - start)
+    collect = front_end.metrics.registry.collect
+    scrape = 1e3 * min(timeit.repeat(lambda: snapshot(collect()), number=1, repeat=3))
     median = 1e6 * sorted(times)[len(times) // 2]
     print(f"{groups} groups: {median:.0f} us to route a request, {scrape:.1f} ms for a scrape")
 

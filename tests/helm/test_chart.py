@@ -92,16 +92,20 @@ def test_rays_schema_accepts_the_serve_config_with_the_settings_of_configs(rayse
 
 
 def test_pods_hold_exactly_the_gpus_that_the_groups_need(rayservice):
-    args, (head, workers) = server_args(rayservice), node_groups(rayservice)
-    gpus = args.tensor_parallel_size if args.device == "cuda" else 0
-    assert int(container(workers)["resources"]["limits"].get("nvidia.com/gpu", 0)) == gpus
-    assert int(workers["rayStartParams"]["num-gpus"]) == gpus
+    head, *groups = node_groups(rayservice)
+    models = [
+        model.args for model in read_models(serve_config(rayservice)["applications"][0]["args"])
+    ]
     assert "nvidia.com/gpu" not in container(head)["resources"]["limits"]
-    stages = args.pipeline_parallel_size
-    assert workers["replicas"] == workers["minReplicas"] == args.fewest_replicas * stages
-    assert workers["maxReplicas"] == (args.max_replicas or args.num_replicas) * stages
+    for args, workers in zip(models, groups, strict=True):
+        gpus = args.tensor_parallel_size if args.device == "cuda" else 0
+        assert int(container(workers)["resources"]["limits"].get("nvidia.com/gpu", 0)) == gpus
+        assert int(workers["rayStartParams"]["num-gpus"]) == gpus
+        stages = args.pipeline_parallel_size
+        assert workers["replicas"] == workers["minReplicas"] == args.fewest_replicas * stages
+        assert workers["maxReplicas"] == args.most_replicas * stages
     autoscales = rayservice["spec"]["rayClusterConfig"].get("enableInTreeAutoscaling", False)
-    assert autoscales == bool(args.max_replicas)
+    assert autoscales == any(args.max_replicas for args in models)
 
 
 def test_pods_are_unprivileged_and_outlast_their_streams(rayservice):

@@ -36,8 +36,7 @@ def render(example, **values):
 
 def node_groups(rayservice):
     cluster = rayservice["spec"]["rayClusterConfig"]
-    (workers,) = cluster["workerGroupSpecs"]
-    return cluster["headGroupSpec"], workers
+    return cluster["headGroupSpec"], *cluster["workerGroupSpecs"]
 
 
 def container(group):

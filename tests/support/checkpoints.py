@@ -9,11 +9,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tiny_models
+from tailrace_workers.protocol.checkpoint_files import fetch
 from tiny_models import tiny_model
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 """For Triton kernels, which run under the interpreter on a CPU."""
-from tailrace_workers.protocol.checkpoint_files import fetch
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
