@@ -19,11 +19,15 @@ tests:
               summary: The router of tailrace does not answer.
               description: Read the router's log, and the application's status in Ray Serve.
 
-  - name: A model loses its last group
+  - name: A model loses its last group, and another is idle
     interval: 1m
     input_series:
       - series: tailrace_healthy_groups{job="tailrace", model_name="m"}
         values: 2 1 1 1 0x5
+      - series: tailrace_healthy_groups{job="tailrace", model_name="idle"}
+        values: 0x9
+      - series: tailrace_model_idle{job="tailrace", model_name="idle"}
+        values: 1x9
     alert_rule_test:
       - {alertname: TailraceNoHealthyGroups, eval_time: 4m, exp_alerts: []}
       - alertname: TailraceNoHealthyGroups
