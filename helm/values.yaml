@@ -36,7 +36,8 @@ args: {}
 
 # More models, each with pods of its own. An entry has `model`, and may have its own device,
 # tensorParallelSize, pipelineParallelSize, replicas, autoscaling, args and worker. With
-# `sharesPods: true` it runs where another model has left a part of a GPU. See examples/rag.yaml.
+# `sharesPodsWith: <an earlier entry's model>` it takes a part of that one's GPUs instead, and
+# both need gpu_memory_utilization in their args. See examples/rag.yaml.
 models: []
 
 # Secrets that exist in the release's namespace. An empty name leaves one out.

@@ -11,13 +11,21 @@
 {{- range $index, $entry := $entries -}}
 {{- $own := mergeOverwrite (deepCopy $shared) (deepCopy $entry) -}}
 {{- $group := ternary "stages" (printf "stages-%d" $index) (eq $index 0) -}}
-{{- $hasPods := not (get $own "sharesPods") -}}
+{{- $hasPods := not (get $own "sharesPodsWith") -}}
 {{- $_ := set $own "group" (ternary $group "" $hasPods) -}}
 {{- $_ = set $own "resource" (ternary (printf "tailrace-%s" $group) "" (and $hasPods (not (empty $.Values.models)))) -}}
 {{- $_ = set $own "fewest" (ternary $own.autoscaling.minReplicas $own.replicas $own.autoscaling.enabled) -}}
 {{- $_ = set $own "most" (ternary $own.autoscaling.maxReplicas $own.replicas $own.autoscaling.enabled) -}}
 {{- if gt (int $own.fewest) (int $own.most) -}}
 {{- fail "autoscaling.maxReplicas must be at least autoscaling.minReplicas" -}}
+{{- end -}}
+{{- if not $hasPods -}}
+{{- $host := dict -}}
+{{- range $models }}{{ if and .group (eq .model $own.sharesPodsWith) }}{{ $host = . }}{{ end }}{{ end -}}
+{{- if not (and (dig "args" "gpu_memory_utilization" 0 $host) (dig "args" "gpu_memory_utilization" 0 $own)) -}}
+{{- fail "sharesPodsWith must name an earlier entry of models, and both need gpu_memory_utilization in their own args" -}}
+{{- end -}}
+{{- $_ = set $own "resource" (printf "%s-shared" $host.resource) -}}
 {{- end -}}
 {{- $models = append $models $own -}}
 {{- end -}}

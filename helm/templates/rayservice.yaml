@@ -53,7 +53,7 @@ spec:
           object-store-memory: {{ quote $objectStoreBytes }}
           {{- with .resource }}
           {{- /* KubeRay puts this on a shell's command line, and its autoscaler wants these quotes. */}}
-          resources: {{ dict . 1 | toJson | quote | squote }}
+          resources: {{ dict . 1 (printf "%s-shared" .) 64 | toJson | quote | squote }}
           {{- end }}
         template:
           {{- include "tailrace.pod" (dict "root" $ "role" "worker" "model" .) | nindent 10 }}

@@ -131,21 +131,32 @@ def test_a_cpu_stage_takes_a_pod_of_its_own():
 def test_each_model_gets_pods_of_its_own_shape():
     entries = yaml.safe_load((CHART / "examples/rag.yaml").read_text())["models"]
     entries[1]["args"] = {"max_model_len": 100}
-    entries.append({"model": "small", "sharesPods": True, "autoscaling": {"enabled": False}})
+    entries[0] |= {"device": "cuda", "args": {"gpu_memory_utilization": 0.6}}
+    guest = {
+        "model": "small",
+        "sharesPodsWith": entries[0]["model"],
+        "autoscaling": {"enabled": False},
+    }
+    refused = helm("template", "demo", *example_flags("rag"), values={"models": [*entries, guest]})
+    assert "both need gpu_memory_utilization" in refused.stderr
+    entries.append(guest | {"args": {"gpu_memory_utilization": 0.3}})
     scaled = {"enabled": True, "maxReplicas": 8}
     rayservice = render("rag", models=entries, autoscaling=scaled)["RayService"]
     models = [m.args for m in read_models(serve_config(rayservice)["applications"][0]["args"])]
     assert [(m.device, m.fewest_replicas, m.most_replicas, m.max_model_len) for m in models] == [
         ("cuda", 1, 8, None),
-        ("cpu", 1, 8, None),
+        ("cuda", 1, 8, None),
         ("cpu", 0, 2, 100),
         ("cuda", 1, 1, None),
     ]
-    assert (models[0].num_routers, models[3].node_resource) == (2, None)
+    assert (models[0].num_routers, models[3].node_resource) == (
+        2,
+        f"{models[1].node_resource}-shared",
+    )
     groups = rayservice["spec"]["rayClusterConfig"]["workerGroupSpecs"]
     for model, group in zip(models[:3], groups, strict=True):
         (offered,) = shlex.split(group["rayStartParams"]["resources"])
-        assert json.loads(offered) == {model.node_resource: 1}
+        assert json.loads(offered) == {model.node_resource: 1, f"{model.node_resource}-shared": 64}
         assert group["minReplicas"] == model.fewest_replicas
         assert ("nvidia.com/gpu" in container(group)["resources"]["limits"]) == (
             model.device == "cuda"

@@ -4,6 +4,8 @@ from typing import Any
 
 _ROPE_KEYS = ("rope_parameters", "rope_scaling")  # Its names since transformers 5, and before.
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
+_GLOBAL_LAYERS = "full_attention"
+"""Where each kind of layer has its own object, plain settings are for this kind."""
 
 
 def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -19,16 +21,17 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
             merged[key] = value
     for key in _ROPE_KEYS:
         if isinstance(rope := merged.get(key), dict):
-            given = {name: overrides[name] for name in _UNSCALED_KEYS if name in overrides}
-            merged[key] = rope | {name: given[name] for name in given.keys() & rope.keys()}
+            names = rope.get(_GLOBAL_LAYERS, rope).keys() & overrides.keys() & {*_UNSCALED_KEYS}
+            merged[key] = _rope(rope, {name: overrides[name] for name in names})
     return merged
 
 
 def _rope(old: object, new: object) -> object:
     if not isinstance(old, dict) or not isinstance(new, dict | None):
         return new
+    if _GLOBAL_LAYERS in old and not (new and new.keys() & old.keys()):
+        return old | {_GLOBAL_LAYERS: _rope(old[_GLOBAL_LAYERS], new)}
     if new is None or new.keys() & {"type", "rope_type"}:
         kept = {key: old[key] for key in _UNSCALED_KEYS if key in old}
         return kept | (new or {"rope_type": "default"})
-    # Some families have an object for each kind of layer.
     return old | {key: _rope(old.get(key), value) for key, value in new.items()}

@@ -105,9 +105,8 @@ class Dispatcher:
 
     def add_replica(self, engine: EngineHandle, index: int | None = None) -> Replica:
         """By default with a lost one's index, or else the lowest that is free. Then `listen`."""
-        if (
-            index is not None and index in self.replicas
-        ):  # Its standby has taken over before its silence was noticed.
+        # Its standby has taken over before its silence was noticed.
+        if index is not None and index in self.replicas:
             self._on_loss(self.replicas[index])
         if index is None:
             free = (index for index in itertools.count() if index not in self.replicas)

@@ -28,12 +28,9 @@ class CatalogEntry:
 
     def open(self) -> FrontEnd:
         if self.front_end is None:
-            raise self.unavailable()
+            state = f"could not start: {self.failure}" if self.failure else "is starting"
+            raise EngineDeadError(f"this model {state}")
         return self.front_end
-
-    def unavailable(self) -> EngineDeadError:
-        state = f"could not start: {self.failure}" if self.failure else "is starting"
-        return EngineDeadError(f"this model {state}")
 
     @property
     def cause_of_failure(self) -> str | None:

@@ -40,12 +40,14 @@ class ModelService:
     async def run(self, loading: asyncio.Lock) -> None:
         """Runs until it is cancelled. transformers cannot load two tokenizers at once."""
         try:
-            tokenizer = await self._load_tokenizer(loading)
-        except StartupError as error:
+            await self._serve(await self._load_tokenizer(loading))
+        except Exception as error:
             name = self.entry.names[0] if self.spec.other_ranks else "Tailrace"
-            logger.error("%s cannot start: %s", name, error)
-            self.entry.failure = str(error)
-            return
+            is_expected = isinstance(error, StartupError)
+            logger.error("%s cannot start: %s", name, error, exc_info=not is_expected)
+            self.entry.failure = str(error) if is_expected else repr(error)
+
+    async def _serve(self, tokenizer: Tokenizer) -> None:
         spec, folder = self.spec, self._folder
         policy, peers = Policy.for_cluster(spec.args), SharedPeers(folder, spec)
         front_end = FrontEnd(spec.checkpoint, tokenizer, None, policy, peers)

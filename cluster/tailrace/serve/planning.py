@@ -3,38 +3,34 @@
 import dataclasses
 import logging
 import re
+from functools import partial
 
 from tailrace.config import checkpoint
 from tailrace.config.model_list import ModelArgs
 from tailrace.config.retry import retry_transient
 from tailrace.errors import StartupError
 from tailrace.serve.deployment_spec import DEFAULT_NAME, DeploymentSpec, FailedModel, digest
+from tailrace_workers.protocol.config import TransientStartupError
 
 logger = logging.getLogger(__name__)
 
-_OUTAGE_SECONDS = 30
-"""How long the other models wait for one whose source does not answer."""
-
 
 def plan(models: list[ModelArgs], waits: bool = True) -> list[DeploymentSpec | FailedModel]:
-    """Raises StartupError if no model can be read. With `waits`, a lone one outlasts an outage."""
-    if len(models) == 1:
-        return [
-            retry_transient(lambda: _spec(models[0], models)) if waits else _spec(models[0], models)
-        ]
-    planned = [_spec_or_failure(model, models) for model in models]
+    """Raises StartupError if no model can be read. With `waits`, it outlasts an outage."""
+    planned: list[DeploymentSpec | FailedModel] = []
+    for model in models:
+        read = partial(_spec, model, models)
+        try:
+            planned.append(retry_transient(read) if waits else read())
+        except StartupError as error:
+            if len(models) == 1 or isinstance(error, TransientStartupError):
+                raise
+            logger.error("%s cannot start: %s", model.names[0], error)
+            planned.append(FailedModel(model.names, str(error)))
     failed = [each for each in planned if isinstance(each, FailedModel)]
     if len(failed) == len(planned):
         raise StartupError(failed[0].cause)
     return planned
-
-
-def _spec_or_failure(model: ModelArgs, models: list[ModelArgs]) -> DeploymentSpec | FailedModel:
-    try:
-        return retry_transient(lambda: _spec(model, models), _OUTAGE_SECONDS)
-    except StartupError as error:
-        logger.error("%s cannot start: %s", model.names[0], error)
-        return FailedModel(model.names, str(error))
 
 
 def _spec(model: ModelArgs, models: list[ModelArgs]) -> DeploymentSpec:

@@ -51,7 +51,7 @@ class ReplicaManager:
         self.has_served = False
         self.backend = ""
         self.have_all_retired = False
-        """No replica is up, and the last to go did not die."""
+        """No replica is up, the last to go did not die, and no request would start another."""
         self._args = spec.args
         self._prefix = spec.leader_prefix(app_name)
         self._dispatcher = dispatcher
@@ -137,7 +137,11 @@ class ReplicaManager:
                 connection = await self._connect(leader)
                 if connection is None:
                     return
-                index = await asyncio.to_thread(self._group_ids.id_of, name)
+                try:
+                    index = await asyncio.to_thread(self._group_ids.id_of, name)
+                except BaseException:
+                    connection.client.close()
+                    raise
                 await self._serve_until_removed(connection, index)
                 if connection.client.has_frozen:
                     await leader.exit_if_frozen.remote(self._args.freeze_timeout_s)
@@ -146,7 +150,7 @@ class ReplicaManager:
                 return
             except (ActorDiedError, ValueError):  # It is gone.
                 return
-            except RayError as error:
+            except (RayError, OSError) as error:
                 logger.warning("A group could not be reached, and is tried again: %r", error)
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -197,7 +201,8 @@ class ReplicaManager:
         finally:
             draining.cancel()
             del self._connections[replica]
-        self.have_all_retired = not self._connections and replica.status == "draining"
+        has_retired = replica.status == "draining" and not self._dispatcher.starts_on_demand
+        self.have_all_retired = has_retired and not self._connections
         if replica.status == "ready" and not self._dispatcher.is_shut_down:
             what = "froze" if connection.client.has_frozen else "died"
             logger.error(

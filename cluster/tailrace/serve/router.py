@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Coroutine
 from typing import Any
 
@@ -34,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 _DAY = 24 * 3600
 _POLL_SECONDS = 0.05
+_TOKENIZERS_SECONDS = 60
+"""A model without its tokenizer refuses requests, which an old router could still serve."""
 
 
 class Router:
@@ -118,11 +121,13 @@ class Router:
         self._run(calls.serve(create_peer_app(catalog, self._batches, self._metrics.save)))
 
     def _run(self, *loops: Coroutine[Any, Any, Any]) -> None:
-        self._tasks += map(asyncio.create_task, loops)
+        for task in map(asyncio.create_task, loops):
+            task.add_done_callback(_log_failure)
+            self._tasks.append(task)
 
     async def _until_ready(self) -> None:
         """One model is enough. Requests for the others wait for their groups."""
-        entries = self._catalog.entries
+        entries, deadline = self._catalog.entries, time.monotonic() + _TOKENIZERS_SECONDS
         while True:
             if all(entry.state == "failed" for entry in entries):
                 if not any(
@@ -131,6 +136,7 @@ class Router:
                     raise StartupError(entries[0].cause_of_failure)
                 return
             has_tokenizers = all(service.has_tried_tokenizer for service in self._services)
+            has_tokenizers |= time.monotonic() > deadline
             if has_tokenizers and any(entry.state in ("ready", "idle") for entry in entries):
                 return
             await asyncio.sleep(_POLL_SECONDS)
@@ -185,3 +191,8 @@ class Router:
         self._run(
             *(drain(each, seconds[each], self._hand_over_responses) for each in self._services)
         )
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        logger.error("A task of the router failed.", exc_info=error)

@@ -58,6 +58,7 @@ TILE_ROWS = BLOCK_ROWS
 _RUN = LANES
 _RUN_PAIRS = _RUN // 2
 _PREFETCH_RUNS = 4
+_FEWEST_SHARED_RUNS = 4
 _EXPONENT_BITS = 0x7F80
 
 
@@ -124,6 +125,24 @@ class _Scratch(NamedTuple):
     runs: Pointer  # int32: the piece's own, its last again, and then the next piece's first.
 
 
+class _Group(NamedTuple):
+    """Pieces in a row, whose contexts begin with the same blocks. Those are read once for all."""
+
+    start: int
+    stop: int
+    rows: int
+    shared_runs: int
+
+
+class _Part(NamedTuple):
+    """Some rows of a group, over some of their runs."""
+
+    first_row: int
+    rows: int
+    first_run: int
+    end_run: int
+
+
 @task_kernel(Split.BY_PIECES)
 def attend_pairs(words: Pointer, task: Task) -> None:
     args = unpack(AttentionArgs, words)
@@ -133,42 +152,139 @@ def attend_pairs(words: Pointer, task: Task) -> None:
     start, stride = row_at(args.scratch, task.thread), args.scratch_stride
     runs = cast_pointer(at(start, TILE_ROWS * stride), np.int32)
     scratch = _Scratch(start, at(start, args.head_size), at(start, 2 * args.head_size), runs)
-    pieces = args.kv_heads * count_tiles(args, batch)
-    for index in share(task, pieces):
+    own = share(task, args.kv_heads * count_tiles(args, batch))
+    index = _first_group_from(args, batch, own.start) if len(own) else own.stop
+    while index < own.stop:
+        group = _find_group(args, batch, index)
+        _score(unit, args, batch, group, scratch, row_sums)
+        _sum_values(unit, args, batch, group, scratch, row_sums)
+        index = group.stop
+
+
+@routine
+def _first_group_from(args: AttentionArgs, batch: Batch, index: int) -> int:
+    """A group belongs to the task that has its first piece."""
+    start = _span_of(args, batch, index).start
+    if start == index:
+        return index
+    before, piece = locate_piece(args, batch, index - 1), locate_piece(args, batch, index)
+    if _common_runs(args, before, piece) < _FEWEST_SHARED_RUNS:
+        return index
+    while start < index:
+        start = _find_group(args, batch, start).stop
+    return start
+
+
+@routine
+def _span_of(args: AttentionArgs, batch: Batch, index: int) -> range:
+    """No group crosses its ends, so that each task finds the same groups without a long search."""
+    tiles, size = count_tiles(args, batch), max(TILE_ROWS * args.kv_heads // args.query_heads, 1)
+    head_start = index - index % tiles
+    start = index - (index - head_start) % size
+    return range(start, min(start + size, head_start + tiles))
+
+
+@routine
+def _find_group(args: AttentionArgs, batch: Batch, start: int) -> _Group:
+    first, limit = locate_piece(args, batch, start), _span_of(args, batch, start).stop
+    stop, rows, shared_runs = start + 1, first.rows, 0
+    while stop < limit and rows < TILE_ROWS:
+        piece = locate_piece(args, batch, stop)
+        common = _common_runs(args, first, piece)
+        if rows + piece.rows > TILE_ROWS or common < max(_FEWEST_SHARED_RUNS, shared_runs // 2):
+            break
+        shared_runs = min(shared_runs, common) if shared_runs else common
+        stop, rows = stop + 1, rows + piece.rows
+    return _Group(start, stop, rows, shared_runs)
+
+
+@routine
+def _common_runs(args: AttentionArgs, one: Piece, other: Piece) -> int:
+    """An even number, which leaves each a run of its own."""
+    blocks, most = 0, (min(one.length, other.length) - 1) // args.block_size
+    while blocks < most and one.block_table[blocks] == other.block_table[blocks]:
+        blocks += 1
+    runs: int = blocks * args.block_size // _RUN // 2 * 2
+    return runs
+
+
+@routine
+def _score(
+    unit: Unit, args: AttentionArgs, batch: Batch, group: _Group, scratch: _Scratch, sums: Pointer
+) -> None:
+    """Leaves each row's probabilities in its scores, and their sum in `sums`."""
+    stride, first_row = args.scratch_stride, 0
+    for index in range(group.start, group.stop):
         piece = locate_piece(args, batch, index)
-        _list_runs(args, piece, locate_piece(args, batch, min(index + 1, pieces - 1)), runs)
         for row in range(piece.rows):
-            query = at(scratch.queries, row * stride)
+            query = at(scratch.queries, (first_row + row) * stride)
             scale_query(args, batch, piece, row, query)
             round_row(query, args.head_size, query)
-        _qk_matmul(unit, args, piece, scratch)
+        first_row += piece.rows
+    first_row, last = 0, args.kv_heads * count_tiles(args, batch) - 1
+    for index in range(group.start, group.stop):
+        piece, upcoming = (
+            locate_piece(args, batch, index),
+            locate_piece(args, batch, min(index + 1, last)),
+        )
+        _list_runs(args, piece, group.shared_runs if first_row else 0, scratch.runs)
+        _list_upcoming(args, upcoming, at(scratch.runs, ceil_div(piece.length, _RUN)))
+        if not first_row:
+            _qk_matmul(unit, args, _Part(0, group.rows, 0, group.shared_runs), scratch)
+        _qk_matmul(unit, args, _own_part(group, piece, first_row), scratch)
         for row in range(piece.rows):
-            scores = at(scratch.scores, row * stride)
-            row_sums[row] = softmax(args, batch, piece, row, scores)
+            scores = at(scratch.scores, (first_row + row) * stride)
+            sums[first_row + row] = softmax(args, batch, piece, row, scores)
             round_row(scores, piece.length, scores)
-        _pv_matmul(unit, args, piece, scratch)
-        for row in range(piece.rows):
-            store_output(args, piece, row, at(scratch.acc, row * stride), row_sums[row])
+        first_row += piece.rows
 
 
 @routine
-def _list_runs(args: AttentionArgs, piece: Piece, upcoming: Piece, runs: Pointer) -> None:
-    count, next_count = ceil_div(piece.length, _RUN), ceil_div(upcoming.length, _RUN)
-    for run in range(count):
+def _sum_values(
+    unit: Unit, args: AttentionArgs, batch: Batch, group: _Group, scratch: _Scratch, sums: Pointer
+) -> None:
+    if group.shared_runs:
+        _pv_matmul(unit, args, _Part(0, group.rows, 0, group.shared_runs), scratch)
+    first_row = 0
+    for index in range(group.start, group.stop):
+        piece = locate_piece(args, batch, index)
+        if group.shared_runs:
+            _list_runs(args, piece, group.shared_runs, scratch.runs)
+        _pv_matmul(unit, args, _own_part(group, piece, first_row), scratch)
+        for row in range(piece.rows):
+            acc = at(scratch.acc, (first_row + row) * args.scratch_stride)
+            store_output(args, piece, row, acc, sums[first_row + row])
+        first_row += piece.rows
+
+
+@routine
+def _own_part(group: _Group, piece: Piece, first_row: int) -> _Part:
+    return _Part(first_row, piece.rows, group.shared_runs, ceil_div(piece.length, _RUN))
+
+
+@routine
+def _list_runs(args: AttentionArgs, piece: Piece, first: int, runs: Pointer) -> None:
+    count = ceil_div(piece.length, _RUN)
+    for run in range(first, count):
         runs[run] = _run_index(args, piece.block_table, piece.kv_head, run)
     runs[count] = runs[count - 1]
-    for run in range(_PREFETCH_RUNS + 1):
-        index = _run_index(args, upcoming.block_table, upcoming.kv_head, min(run, next_count - 1))
-        runs[count + 1 + run] = index
 
 
 @routine
-def _qk_matmul(unit: Unit, args: AttentionArgs, piece: Piece, scratch: _Scratch) -> None:
+def _list_upcoming(args: AttentionArgs, piece: Piece, runs: Pointer) -> None:
+    last = ceil_div(piece.length, _RUN) - 1
+    for run in range(_PREFETCH_RUNS + 1):
+        runs[1 + run] = _run_index(args, piece.block_table, piece.kv_head, min(run, last))
+
+
+@routine
+def _qk_matmul(unit: Unit, args: AttentionArgs, part: _Part, scratch: _Scratch) -> None:
     """Two runs at a time. A decode also prefetches their values, and later runs' keys."""
     runs, stride, run_words = scratch.runs, args.scratch_stride, _RUN_PAIRS * args.head_size
-    left, values = Left(scratch.queries, stride, piece.rows), pointer_to(args.values, np.float32)
-    for run in range(0, ceil_div(piece.length, _RUN), 2):
-        if piece.rows < TILE_ROWS:
+    left = Left(at(scratch.queries, part.first_row * stride), stride, part.rows)
+    values = pointer_to(args.values, np.float32)
+    for run in range(part.first_run, part.end_run, 2):
+        if part.rows < TILE_ROWS:
             for each in range(run, run + 2):
                 _prefetch_run(at(args.keys, runs[each + _PREFETCH_RUNS] * run_words), run_words)
                 _prefetch_run(at(values, runs[each] * run_words), run_words)
@@ -181,7 +297,7 @@ def _qk_matmul(unit: Unit, args: AttentionArgs, piece: Piece, scratch: _Scratch)
             step_stride=LANES * _RUN,
             step_table=pointer_to(0, np.int32),
         )
-        scores = Sums(at(scratch.scores, run * _RUN), stride, 0)
+        scores = Sums(at(scratch.scores, part.first_row * stride + run * _RUN), stride, 0)
         multiply_pairs(unit, left, keys, scores, Upcoming(as_bytes(values), 0))
 
 
@@ -192,20 +308,22 @@ def _prefetch_run(start: Pointer, words: int) -> None:
 
 
 @routine
-def _pv_matmul(unit: Unit, args: AttentionArgs, piece: Piece, scratch: _Scratch) -> None:
+def _pv_matmul(unit: Unit, args: AttentionArgs, part: _Part, scratch: _Scratch) -> None:
+    """It adds to the sums of the runs before its own."""
     stride, start = args.scratch_stride, pointer_to(args.values, np.float32)
-    left = Left(scratch.scores, stride, piece.rows)
+    top = part.first_row * stride
+    left = Left(at(scratch.scores, top + part.first_run * _RUN_PAIRS), stride, part.rows)
     for column in range(0, args.head_size, COLUMNS):
         values = Right(
             pairs=at(start, column),
             second_panel=LANES,
             pair_stride=args.head_size,
             step_pairs=_RUN_PAIRS,
-            steps=ceil_div(piece.length, _RUN),
+            steps=part.end_run - part.first_run,
             step_stride=_RUN_PAIRS * args.head_size,
-            step_table=scratch.runs,
+            step_table=at(scratch.runs, part.first_run),
         )
-        acc = Sums(at(scratch.acc, column), stride, 0)
+        acc = Sums(at(scratch.acc, top + column), stride, part.first_run)
         multiply_pairs(unit, left, values, acc, Upcoming(as_bytes(start), 0))
 
 

@@ -88,6 +88,11 @@ LINEAR = {"type": "linear", "factor": 2}
             LINEAR | {"rope_theta": 5},
         ),
         ({"rope_parameters": {"rope_theta": 5}}, {"rope_theta": 7}, {"rope_theta": 7}),
+        (
+            {"rope_parameters": {"full_attention": {"rope_theta": 5}, "sliding_attention": {}}},
+            {"rope_scaling": LINEAR, "rope_theta": 7},
+            {"full_attention": LINEAR | {"rope_theta": 7}, "sliding_attention": {}},
+        ),
     ],
 )
 def test_rope_is_overridden_under_either_name(config, overrides, expected):

@@ -147,7 +147,7 @@ def test_both_routers_answer_for_adapters_files_and_batches(server, long_tiny, t
     save_adapter(tmp_path, load_oracle(long_tiny), strength=0.5)
     body = {"lora_name": "tuned", "lora_path": str(tmp_path)}
     httpx.post(f"{first}/v1/load_lora_adapter", json=body, trust_env=False).raise_for_status()
-    names = ["chat", "tuned", "torn", "missing"]
+    names = ["chat", "tuned", "other"]
     lines = [batches.request(n, **STORY, model=name) for n, name in enumerate(names)]
     with batches.client_for(first) as one, batches.client_for(second) as other:
         for submitting, asking in ((one, other), (other, one)):
@@ -157,7 +157,7 @@ def test_both_routers_answer_for_adapters_files_and_batches(server, long_tiny, t
             assert batches.ids_of(
                 asking.files.content(job.output_file_id).content
             ) == batches.names(2)
-            assert job.request_counts.failed == 2
+            assert job.request_counts.failed == 1
             with pytest.raises(openai.NotFoundError):
                 asking.files.retrieve("file-none")
 

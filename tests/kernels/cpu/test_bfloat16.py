@@ -1,10 +1,12 @@
 """bfloat16 arithmetic against the reference, and its bits in any batch."""
 
+import random
+
 import pytest
 import torch
 
 from support.arithmetic import each_bfloat16_arithmetic
-from tailrace_kernels.cache import AttentionShape
+from tailrace_kernels.cache import AttentionShape, CacheShape, Rope
 from tailrace_kernels.cpu.backend import CpuBackend
 from tailrace_kernels.cpu.intrinsics.target import thread_count
 from tailrace_kernels.experts import ExpertsShape, Routing
@@ -15,6 +17,7 @@ from tailrace_kernels.verification.attention import (
     check_attention,
     check_attention_invariance,
 )
+from tailrace_kernels.verification.batches import batch_of
 from tailrace_kernels.verification.experts import check_experts
 from tailrace_kernels.verification.verifier import Verifier
 from tailrace_kernels.weight import WeightFormat
@@ -88,3 +91,28 @@ def test_attention_matches_and_does_not_depend_on_the_batch(verifier, use):
     check_attention(verifier, use, padding=2)
     check_attention(verifier, use, LONG_STEPS)
     check_attention_invariance(verifier, use, length=300, decodes=40)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_reading_shared_blocks_once_changes_no_bit(verifier, seed):
+    rng = random.Random(seed)
+    block, group = rng.choice([16, 32]), rng.choice([1, 3, 8])
+    layer = AttentionShape(2 * group, 2, 64, window=rng.choice([None, 200]))
+    cache = verifier.backend.kv_cache(
+        CacheShape((layer,), block, 320), [600], [Rope(torch.rand(320, 64))]
+    )
+
+    def attend(starts, counts, tables, qkv):
+        return cache.begin_step(batch_of(starts, counts, tables)).attend(0, qkv.clone())
+
+    blocks, width = 320 // block, (2 * group + 4) * 64
+    tables = torch.arange(25 * blocks).int().view(25, blocks)
+    for table in tables:
+        attend([0], [320], table[None], torch.randn(320, width))
+    for table in tables[2:]:
+        shared = rng.choice([0, 64, 96, 256, 256, 256]) // block
+        table[:shared] = tables[int(rng.random() < 0.1), :shared]
+    starts, counts = rng.choices(range(256, 310), k=25), rng.choices([1, 1, 1, 4], k=25)
+    rows = [torch.randn(count, width) for count in counts]
+    alone = [attend([starts[n]], [counts[n]], tables[n, None], rows[n]) for n in range(25)]
+    assert torch.equal(attend(starts, counts, tables, torch.cat(rows)), torch.cat(alone))

@@ -84,8 +84,6 @@ class BackgroundClient:
         except UnknownModelError as error:
             return error_response(error)
         while entry.front_end is None:
-            if entry.failure:
-                return error_response(entry.unavailable())
             await asyncio.sleep(_SECONDS_BETWEEN_HEALTH_CHECKS)
         if entry.front_end not in self._clients:
             self._clients[entry.front_end] = _ModelClient(entry.front_end)
@@ -117,7 +115,7 @@ class _ModelClient:
 
     async def _wait_for_health(self) -> None:
         async with self._health_lock:
-            while not self._front_end.dispatcher.start_failure:
+            while True:
                 with contextlib.suppress(EngineDeadError):
                     self._front_end.check_health()
                     return

@@ -49,9 +49,6 @@ class RouterFolder:
             await asyncio.sleep(_POLL_SECONDS)
             self.refresh()
 
-    def close(self) -> None:
-        self._lock.close()
-
     def memory(self, name: str, size: int) -> mmap.mmap:
         """Zeros at first."""
         with (self.path / name).open("a+b") as file:

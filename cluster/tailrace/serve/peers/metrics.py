@@ -8,6 +8,7 @@ import asyncio
 import logging
 
 import msgspec
+from prometheus_client import Metric
 
 from tailrace.frontend.catalog import Catalog
 from tailrace.serve.peers.calls import PeerCalls
@@ -24,16 +25,17 @@ class ClusterMetrics:
         self._catalog = catalog
         self._inherited = without_gauges(self._load(folder.slot))
         self._write([])
-        self._saving = asyncio.Lock()
+        self._saving, self._reading = asyncio.Lock(), asyncio.Lock()
 
     async def save(self) -> None:
         """A cancelled save still ends before the next begins."""
         await asyncio.shield(self._save())
 
     async def read(self) -> Merged:
-        self._folder.refresh()
-        await asyncio.gather(self.save(), *map(self._calls.ask_to_save, self._folder.others))
-        return await asyncio.to_thread(self._merge, {self._folder.slot, *self._folder.others})
+        async with self._reading:  # So that many scrapes cannot crowd streams out.
+            self._folder.refresh()
+            await asyncio.gather(self.save(), *map(self._calls.ask_to_save, self._folder.others))
+            return await asyncio.to_thread(self._merge, {self._folder.slot, *self._folder.others})
 
     async def read_if_first(self) -> Merged | None:
         return await self.read() if self._folder.is_first else None
@@ -41,12 +43,12 @@ class ClusterMetrics:
     async def _save(self) -> None:
         async with self._saving:
             try:
-                await asyncio.to_thread(self._write, snapshot(self._catalog.collect()))
+                await asyncio.to_thread(self._write, list(self._catalog.collect()))
             except OSError as error:
                 logger.warning("Metrics are out of date, since they cannot be saved: %s.", error)
 
-    def _write(self, families: list[Family]) -> None:
-        content = msgspec.msgpack.encode(merge([*families, *self._inherited]))
+    def _write(self, metrics: list[Metric]) -> None:
+        content = msgspec.msgpack.encode(merge([*snapshot(metrics), *self._inherited]))
         self._folder.write(f"{self._folder.slot}.metrics", content)
 
     def _load(self, slot: int) -> list[Family]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tailrace.config.lora_modules import NamedAdapter
 from tailrace.dispatch.peers import Peers
 from tailrace.frontend.served_models import AdapterChanges
-from tailrace.serve.deployment_spec import DeploymentSpec
+from tailrace.serve.deployment_spec import DeploymentSpec, digest
 from tailrace.serve.peers.folder import MAX_SLOTS, RouterFolder
 
 
@@ -38,7 +38,7 @@ class SharedAdapterChanges(AdapterChanges):
     def __init__(self, folder: RouterFolder, spec: DeploymentSpec) -> None:
         super().__init__()
         self._folder = folder
-        self._file = f"adapters-{spec.group_version}"
+        self._file = f"adapters-{spec.group_version}-{digest(spec.checkpoint.adapters)}"
         self._count = memoryview(folder.memory(f"{self._file}.count", 8)).cast("q")
         self._count_read = 0
 

@@ -14,7 +14,7 @@ from tailrace.api.responses.background.owners import Owners
 from tailrace.api.responses.background.tables import JobTables, Page, Progress, SavedJob
 from tailrace.api.responses.database import StoreError
 from tailrace.api.responses.store import ResponseStore
-from tailrace.errors import EngineDeadError, InvalidRequestError, UnknownModelError
+from tailrace.errors import EngineDeadError, InvalidRequestError, OverloadedError, UnknownModelError
 from tailrace.frontend.catalog import Catalog
 from tailrace.frontend.core import FrontEnd
 
@@ -34,6 +34,7 @@ class BackgroundResponses:
         self._owners = Owners(store.database.path.with_name("owners"))
         self._tables = JobTables(store.database, self._owners.own_id)
         self._running: dict[str, tuple[Job, asyncio.Task[None]]] = {}
+        self._starting: set[str] = set()
         self._uncommitted: dict[str, Progress] = {}
         self._readers: dict[asyncio.Future[Page], tuple[str, int]] = {}
         self._exchange: asyncio.Task[None] | None = None
@@ -55,7 +56,11 @@ class BackgroundResponses:
             self._owners.join()
             self._tables.add(new.record, model, new.saved, first)
 
-        await self._store.call_for_client(add)
+        self._starting.add(new.record.id)
+        try:
+            await self._store.call_for_client(add)
+        finally:
+            self._starting.remove(new.record.id)
         self._run(new.record.id, new.job)
 
     async def cancel(self, response_id: str) -> None:
@@ -156,9 +161,14 @@ class BackgroundResponses:
             jobs = self._tables.running()
             others = {owner for _, _, owner in jobs} - {self._owners.own_id}
             gone = {owner for owner in others if not self._owners.is_alive(owner)}
-            return [job for job in jobs if job[2] in gone]
+            # Its own too: a call to the store that timed out may have been committed after all.
+            return [job for job in jobs if job[2] in (*gone, self._owners.own_id)]
 
         for response_id, model, owner in await self._store.call(find_orphans):
+            if any(
+                response_id in own for own in (self._starting, self._running, self._uncommitted)
+            ):
+                continue
             # Another server that shares the folder may have its model.
             if not self._takes_over or not (front_end := self._healthy_front_end(model)):
                 continue
@@ -177,6 +187,8 @@ class BackgroundResponses:
         logger.info("Taking over the response %s.", saved.record.id)
         try:
             self._run(saved.record.id, await Job.restore(front_end, saved))
+        except OverloadedError:
+            pass  # The next round tries again.
         except Exception as error:
             errors.log_if_unexpected(error)
             self._uncommitted[saved.record.id] = failure_progress(saved, error)
