@@ -9,6 +9,7 @@ Triton's. Otherwise each rank of the first cluster would compile them too."""
 SLOW_FILES = [
     "kernels/gpu/test_compiles.py",
     "cluster/serve/test_failover.py",
+    "cluster/serve/test_routers_and_models.py",
     "workers/models/test_accuracy.py",
     "kernels/gpu/test_attention.py",
     "kernels/gpu/test_experts.py",
