@@ -34,10 +34,10 @@ drainSeconds: 60
 # Other keys of docs/operate/configuration.md, such as max_model_len or downscale_delay_s.
 args: {}
 
-# More models, each with pods of its own. An entry has `model`, and may have its own device,
+# More models, as in examples/rag.yaml, each with pods of its own. An entry may have its own device,
 # tensorParallelSize, pipelineParallelSize, replicas, autoscaling, args and worker. With
 # `sharesPodsWith: <an earlier entry's model>` it takes a part of that one's GPUs instead, and
-# both need gpu_memory_utilization in their args. See examples/rag.yaml.
+# both need gpu_memory_utilization in their args.
 models: []
 
 # Secrets that exist in the release's namespace. An empty name leaves one out.

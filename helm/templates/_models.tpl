@@ -25,6 +25,10 @@
 {{- if not (and (dig "args" "gpu_memory_utilization" 0 $host) (dig "args" "gpu_memory_utilization" 0 $own)) -}}
 {{- fail "sharesPodsWith must name an earlier entry of models, and both need gpu_memory_utilization in their own args" -}}
 {{- end -}}
+{{- $ranks := mul $host.tensorParallelSize $host.pipelineParallelSize $own.tensorParallelSize $own.pipelineParallelSize -}}
+{{- if or (gt $ranks 1) (gt (addf $host.args.gpu_memory_utilization $own.args.gpu_memory_utilization) 1.0001) -}}
+{{- fail "models that share pods must have one rank each, and shares that add up to at most 1" -}}
+{{- end -}}
 {{- $_ = set $own "resource" (printf "%s-shared" $host.resource) -}}
 {{- end -}}
 {{- $models = append $models $own -}}

@@ -52,7 +52,8 @@ spec:
           num-gpus: {{ eq .device "cuda" | ternary .tensorParallelSize 0 | quote }}
           object-store-memory: {{ quote $objectStoreBytes }}
           {{- with .resource }}
-          {{- /* KubeRay puts this on a shell's command line, and its autoscaler wants these quotes. */}}
+          {{- /* KubeRay puts this on a shell's command line, and its autoscaler wants these quotes.
+                 The second is for any number of models that share these pods. */}}
           resources: {{ dict . 1 (printf "%s-shared" .) 64 | toJson | quote | squote }}
           {{- end }}
         template:

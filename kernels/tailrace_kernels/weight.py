@@ -17,7 +17,6 @@ fp4: bit 3 is the sign, and the others index `FP4_MAGNITUDES`
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 DEFAULT_ZEROS = {"int8": 128, "int4": 8}
-GROUP_MULTIPLE = 16
 
 
 class WeightFormat(NamedTuple):
@@ -25,7 +24,7 @@ class WeightFormat(NamedTuple):
 
     encoding: Encoding
     group_size: int | None
-    """The inputs that share a scale: a multiple of `GROUP_MULTIPLE` that divides them, or all."""
+    """The inputs that share a scale: a multiple of 16 that divides them, or all."""
     scale_dtype: torch.dtype = torch.float32
     """float32, bfloat16 or float16. With fp4 it is bfloat16, or else float8_e4m3fn."""
     has_zeros: bool = False

@@ -38,6 +38,7 @@ from tailrace.api.responses.store import ResponseStore
 from tailrace.api.streaming import cancel_on_disconnect
 from tailrace.frontend.catalog import Catalog, Task
 from tailrace.frontend.core import FrontEnd
+from tailrace.inputs.request import Request as EngineRequest
 
 logger = logging.getLogger(__name__)
 
@@ -116,11 +117,13 @@ def create_app(
         front_end.check_admission()
         request_id = request.scope["request_id"]
         generation = await prepare(request, front_end, lambda: make(front_end, fields, request_id))
-        if enable_log_requests:
-            for one in generation.requests:
-                prompt = one.prompt_token_ids if one.prompt is None else one.prompt
-                logger.info("Received request %r: %r with %r.", one.request_id, prompt, one.params)
+        log(generation.requests)
         return GenerationResponse(front_end, generation)
+
+    def log(requests: list[EngineRequest]) -> None:
+        for one in requests if enable_log_requests else ():
+            prompt = one.prompt_token_ids if one.prompt is None else one.prompt
+            logger.info("Received request %r: %r with %r.", one.request_id, prompt, one.params)
 
     @app.post(endpoints.COMPLETIONS_URL, openapi_extra=openapi_body(CompletionBody, prompt="Once"))
     async def create_completion(request: Request) -> Response:
@@ -145,6 +148,7 @@ def create_app(
         if background and isinstance(fields, dict) and fields.get("background") is True:
             front_end.check_admission()
             new = await prepare(request, front_end, lambda: background.prepare(front_end, fields))
+            log([new.request])
             await asyncio.shield(background.start(new))  # Once it is stored, it must run.
             if new.is_streamed:
                 return FollowingResponse(background.follow(new.record.id, 0))

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tailrace.config.rope import UnsupportedError
+from tailrace.config.refusals import UnsupportedError
 from tailrace_workers.protocol.model_shape import ExpertsSpec
 
 # They matter only to training, to transformers' own code, or to the tokenizer.

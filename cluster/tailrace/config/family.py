@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tailrace.config.rope import UnsupportedError, positive_number, read_rope
+from tailrace.config.refusals import UnsupportedError, positive_number
+from tailrace.config.rope import read_rope
 from tailrace_workers.protocol.model_shape import (
     ActivationSpec,
     AttentionSpec,

@@ -21,8 +21,12 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
             merged[key] = value
     for key in _ROPE_KEYS:
         if isinstance(rope := merged.get(key), dict):
-            names = rope.get(_GLOBAL_LAYERS, rope).keys() & overrides.keys() & {*_UNSCALED_KEYS}
+            own = kind if isinstance(kind := rope.get(_GLOBAL_LAYERS), dict) else rope
+            names = own.keys() & overrides.keys() & {*_UNSCALED_KEYS}
             merged[key] = _rope(rope, {name: overrides[name] for name in names})
+    if isinstance(text := merged.get("text_config"), dict):  # A multimodal model's decoder.
+        names = overrides.keys() & {*_ROPE_KEYS, *_UNSCALED_KEYS}
+        merged["text_config"] = overridden(text, {name: overrides[name] for name in names})
     return merged
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from tailrace.config.refusals import UnsupportedError, positive_number
 from tailrace_workers.protocol.model_shape import QueryScaling, RopeScaling, RopeSpec
 
 _KEYS = frozenset({
@@ -13,10 +14,6 @@ _KEYS = frozenset({
     # Multimodal RoPE has three positions for a token, and in text they are equal.
     "mrope_section", "mrope_interleaved",
 })  # fmt: skip
-
-
-class UnsupportedError(Exception):
-    """A config has something that the engine does not implement, which the message names."""
 
 
 def read_rope(
@@ -106,9 +103,3 @@ def _original(rope: dict[str, Any]) -> int:
 
 def _positive(rope: dict[str, Any], key: str, default: float | None = None) -> float:
     return positive_number(f"RoPE's {key}", default if rope.get(key) is None else rope[key])
-
-
-def positive_number(name: str, value: object) -> float:
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"{name} must be a positive number, not {value!r}")
-    return float(value)

@@ -73,6 +73,10 @@ class ServerArgs(AsyncEngineArgs):
         return self.num_replicas if self.min_replicas is None else self.min_replicas
 
     @property
+    def initial_replicas(self) -> int:
+        return max(self.num_replicas, self.fewest_replicas)
+
+    @property
     def is_autoscaled(self) -> bool:
         return bool(self.max_replicas) or self.min_replicas == 0
 

@@ -65,10 +65,6 @@ class Replica:
         self._queued_by_kind: Counter[tuple[int, str | None]] = Counter()  # Priority and adapter.
 
     @property
-    def running(self) -> int:
-        return self.stats.running
-
-    @property
     def waiting(self) -> int:
         """Live sequences in the engine's queue or on their way to it. They run before others."""
         return max(self.live_sequences - self.stats.running, 0)

@@ -1,7 +1,6 @@
 """A server's models, each with a front end of its own, found by a request's `model`."""
 
 import contextlib
-import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -9,14 +8,13 @@ from typing import Literal, Self
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from tailrace.errors import EngineDeadError, UnknownModelError
+from tailrace.errors import EngineDeadError
 from tailrace.frontend.core import FrontEnd
+from tailrace.frontend.served_models import unknown_model
 from tailrace.inputs.threads import InputThreads
 from tailrace.telemetry.metrics import Registry
 
 Task = Literal["generate", "embed", "score"]
-
-_LISTED_NAMES = 8
 
 
 @dataclass
@@ -25,6 +23,8 @@ class CatalogEntry:
     front_end: FrontEnd | None = None
     failure: str | None = None
     """Why it has no front end. Without either, its tokenizer is still loading."""
+    adapter_names: Sequence[str] = ()
+    """The configured ones, for as long as it has no front end to ask."""
 
     def open(self) -> FrontEnd:
         if self.front_end is None:
@@ -46,7 +46,8 @@ class CatalogEntry:
         return "idle" if self.front_end and self.front_end.dispatcher.is_idle else "starting"
 
     def serves(self, name: str) -> bool:
-        return name in self.names or bool(self.front_end and name in self.front_end.models.adapters)
+        adapters = self.front_end.models.adapters if self.front_end else self.adapter_names
+        return name in self.names or name in adapters
 
     def does(self, task: Task) -> bool:
         if self.front_end is None:
@@ -93,8 +94,8 @@ class Catalog:
             return self.entries[0]
         if found := next((entry for entry in self.entries if entry.serves(name)), None):
             return found
-        known = f"this server has {self.names[:_LISTED_NAMES]}"
-        raise UnknownModelError(f"the model {reprlib.repr(name)} does not exist; {known}", "model")
+        adapters = [each for front_end in self.front_ends for each in front_end.models.adapters]
+        raise unknown_model(name, [*self.names, *adapters])
 
     def entry_for_body(self, fields: object, task: Task = "generate") -> CatalogEntry:
         return self.entry_for(fields.get("model") if isinstance(fields, dict) else None, task)

@@ -8,7 +8,7 @@ from tailrace.frontend.served_models import MAX_ADAPTERS, ServedModels
 from tailrace.lora_request import LoRARequest
 
 
-class LoRARequests:
+class AdapterPins:
     """Hashing an adapter's files is slow, so each is pinned once, even by concurrent callers."""
 
     def __init__(self, models: ServedModels) -> None:

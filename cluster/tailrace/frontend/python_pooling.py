@@ -7,7 +7,7 @@ from typing import Any
 
 from tailrace import validation
 from tailrace.frontend.core import FrontEnd
-from tailrace.frontend.lora_requests import LoRARequests
+from tailrace.frontend.lora_requests import AdapterPins
 from tailrace.inputs.pooling import PoolingInput, PoolingSettings
 from tailrace.inputs.request import Request
 from tailrace.outputs import (
@@ -25,7 +25,7 @@ _IN_FLIGHT = 1024
 
 class PythonPooling:
     def __init__(
-        self, front_end: FrontEnd, adapters: LoRARequests, request_ids: Iterator[str]
+        self, front_end: FrontEnd, adapters: AdapterPins, request_ids: Iterator[str]
     ) -> None:
         self._front_end = front_end
         self._adapters = adapters

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tailrace.errors import InvalidRequestError
 from tailrace.frontend.core import FrontEnd
-from tailrace.frontend.lora_requests import LoRARequests
+from tailrace.frontend.lora_requests import AdapterPins
 from tailrace.frontend.python_outputs import PythonOutputs
 from tailrace.inputs.chat import Chat
 from tailrace.inputs.processor import Prompt
@@ -23,7 +23,7 @@ class PreparedRequest(NamedTuple):
 class PythonRequests:
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
-        self.adapters = LoRARequests(front_end.models)
+        self.adapters = AdapterPins(front_end.models)
 
     def default_sampling_params(self) -> SamplingParams:
         return dataclasses.replace(self._front_end.checkpoint.defaults)

@@ -76,10 +76,7 @@ class ServedModels:
             return ServedModel(name or self.base_names[0], adapter=None)
         if adapter := self.adapters.get(name):
             return ServedModel(name, adapter)
-        names = [*self.base_names, *self.adapters]
-        more = f" and {len(names) - _LISTED_NAMES} more" if names[_LISTED_NAMES:] else ""
-        known = f"this server has {names[:_LISTED_NAMES]}{more}"
-        raise UnknownModelError(f"the model {reprlib.repr(name)} does not exist; {known}", "model")
+        raise unknown_model(name, [*self.base_names, *self.adapters])
 
     async def pin(self, module: LoRAModule, field: str) -> NamedAdapter:
         """Fetches and checks an adapter, without serving it. Errors blame `field`."""
@@ -129,3 +126,9 @@ class ServedModels:
         else:
             return
         raise InvalidRequestError(problem, "lora_name")
+
+
+def unknown_model(name: str, names: list[str]) -> UnknownModelError:
+    more = f" and {len(names) - _LISTED_NAMES} more" if names[_LISTED_NAMES:] else ""
+    known = f"this server has {names[:_LISTED_NAMES]}{more}"
+    return UnknownModelError(f"the model {reprlib.repr(name)} does not exist; {known}", "model")

@@ -7,10 +7,9 @@ from ray.serve._private.config import DeploymentConfig
 
 from tailrace.serve import autoscaling, resources
 from tailrace.serve.deployment_spec import DeploymentSpec
-from tailrace.serve.settings import NO_HOOK
+from tailrace.serve.settings import NO_HOOK, STOP_MARGIN_SECONDS
 from tailrace.serve.worker_group import WorkerGroup
 
-_STOP_MARGIN_SECONDS = 5
 _SCALING_WINDOW_SECONDS = 5
 
 
@@ -38,7 +37,7 @@ def bind_groups(spec: DeploymentSpec) -> serve.Application:
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": variables}},
         health_check_period_s=0.5,
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=args.drain_timeout_s + _STOP_MARGIN_SECONDS,
+        graceful_shutdown_timeout_s=args.drain_timeout_s + STOP_MARGIN_SECONDS,
         rolling_update_percentage=1.0,  # A router has no use for groups of another version.
         **_scaling(spec),
         **resources.placement(args, spec.checkpoint.engine.device, spec.gpu_share),
@@ -57,9 +56,7 @@ def _scaling(spec: DeploymentSpec) -> dict[str, Any]:
     return {
         "autoscaling_config": {
             "min_replicas": args.fewest_replicas,
-            "initial_replicas": None
-            if is_deferred
-            else max(args.num_replicas, args.fewest_replicas),
+            "initial_replicas": None if is_deferred else args.initial_replicas,
             "max_replicas": args.most_replicas,
             "upscale_delay_s": args.upscale_delay_s,
             "downscale_delay_s": args.downscale_delay_s,

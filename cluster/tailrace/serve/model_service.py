@@ -10,7 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 from tailrace.config.retry import Backoff
 from tailrace.dispatch.policy import Policy
-from tailrace.errors import StartupError
+from tailrace.errors import EngineDeadError, StartupError
 from tailrace.frontend.catalog import CatalogEntry
 from tailrace.frontend.core import FrontEnd
 from tailrace.inputs.tokenizer import Tokenizer
@@ -31,7 +31,10 @@ class ModelService:
         self, spec: DeploymentSpec, groups: DeploymentHandle[Any], folder: RouterFolder
     ) -> None:
         self.spec = spec
-        self.entry = CatalogEntry(spec.checkpoint.served_names)
+        self.entry = CatalogEntry(
+            spec.checkpoint.served_names,
+            adapter_names=[each.name for each in spec.checkpoint.adapters],
+        )
         self.replicas: ReplicaManager | None = None
         self.has_tried_tokenizer = False
         self._groups = groups
@@ -46,6 +49,10 @@ class ModelService:
             is_expected = isinstance(error, StartupError)
             logger.error("%s cannot start: %s", name, error, exc_info=not is_expected)
             self.entry.failure = str(error) if is_expected else repr(error)
+            if self.entry.front_end:
+                self.entry.front_end.shutdown()
+                self.entry.front_end.dispatcher.fail_all(EngineDeadError(self.entry.failure))
+            self.entry.front_end = self.replicas = None
 
     async def _serve(self, tokenizer: Tokenizer) -> None:
         spec, folder = self.spec, self._folder

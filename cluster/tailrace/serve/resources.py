@@ -64,18 +64,14 @@ def shortage(models: list[ModelArgs], gpus: list[int]) -> str | None:
     )
 
 
-def _groups_at_start(args: ServerArgs) -> int:
-    return max(args.num_replicas, args.fewest_replicas)
-
-
 def _gpus_needed(model: ModelArgs) -> float:
     ranks = model.args.tensor_parallel_size * model.args.pipeline_parallel_size
-    return _groups_at_start(model.args) * ranks * model.gpu_share
+    return model.args.initial_replicas * ranks * model.gpu_share
 
 
 def _shortage_alone(model: ModelArgs, gpus: list[int]) -> str | None:
     tensor, stages = model.args.tensor_parallel_size, model.args.pipeline_parallel_size
-    groups, needed = _groups_at_start(model.args), _gpus_needed(model)
+    groups, needed = model.args.initial_replicas, _gpus_needed(model)
     usable = sum(count - count % tensor for count in gpus)
     if usable >= needed:
         return None

@@ -25,6 +25,7 @@ from tailrace_kernels.cpu import (
     dot_products,
     kv_blocks,
     pair_attention,
+    pair_blocks,
     pointwise,
 )
 from tailrace_kernels.cpu.intrinsics.memory import allocate, prefault_in_background
@@ -150,7 +151,7 @@ class PagedCache:
         )
         pieces_per_token = shape.kv_heads * math.ceil(group / tile_rows)
         if self._holds_pairs:
-            executor.submit(pair_attention.rotate_and_cache_pairs, args)
+            executor.submit(pair_blocks.rotate_and_cache_pairs, args)
             executor.submit(pair_attention.attend_pairs, args, pieces_per_token=pieces_per_token)
         else:
             executor.submit(kv_blocks.rotate_and_cache, args, values.dtype)

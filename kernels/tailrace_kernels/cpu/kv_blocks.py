@@ -31,13 +31,13 @@ class AttentionArgs(NamedTuple):
     """For both of a layer's operations: the cache write, and then attention."""
 
     qkv: Rows  # [tokens, (query_heads + 2 * written_heads) * head_size]
-    keys: Floats  # [blocks, kv_heads, head_size, block_size]
+    keys: Floats  # [blocks, kv_heads, head_size, block_size], or as in `pair_blocks`
     values: Address  # [blocks, kv_heads, block_size, head_size]
     cos_sin: Floats  # [positions, rotary_size]
     query_scales: Floats  # [positions], or null
     sinks: Floats  # [query_heads], or null
     out: Floats  # [tokens, query_heads * head_size]
-    scratch: Rows  # [threads, rows of a tile * scratch_stride]
+    scratch: Rows  # [threads, (rows of a tile + 1) * scratch_stride]
     scratch_stride: int
     query_heads: int
     kv_heads: int
@@ -98,7 +98,7 @@ def rotate_and_cache(words: Pointer, task: Task, dtype: DType) -> None:
             head = locate_head(
                 args, at(block_table(batch, args.pool, token), block), kv_head, dtype
             )
-            offset = head.block_table[0] * head.block_stride
+            offset = block_offset(head, 0)
             cached_key = at(head.keys, offset + slot)
             cached_value = at(head.values, offset + slot * head_size)
             key = at(qkv, (args.query_heads + kv_head) * head_size)

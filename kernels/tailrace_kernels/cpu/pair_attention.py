@@ -1,8 +1,7 @@
-"""Paged attention in bfloat16 arithmetic, over a cache of pairs.
+"""Paged attention in bfloat16 arithmetic, over the cache of `pair_blocks`.
 
-A block of one KV head is runs of 16 positions. A run's keys are [head_size / 2, 16] pairs of
-neighbouring elements, and its values [8, head_size] pairs of neighbouring positions. Runs start at
-multiples of 16, and a probability of 0 leaves a sum as it is, so chunking cannot change a result.
+Runs start at multiples of 16, and a probability of 0 leaves a sum as it is, so chunking cannot
+change a result.
 """
 
 from typing import NamedTuple
@@ -40,82 +39,27 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 )
 from tailrace_kernels.cpu.intrinsics.pairs import round_row
 from tailrace_kernels.cpu.intrinsics.vector import LANES
-from tailrace_kernels.cpu.kv_blocks import AttentionArgs, rotate_token
+from tailrace_kernels.cpu.kv_blocks import AttentionArgs
 from tailrace_kernels.cpu.operation import (
     Batch,
     Split,
     Task,
-    block_table,
-    is_padding,
     row_at,
     share,
     task_kernel,
     unpack,
 )
+from tailrace_kernels.cpu.pair_blocks import RUN, RUN_PAIRS, run_index
 
 TILE_ROWS = BLOCK_ROWS
 
-_RUN = LANES
-_RUN_PAIRS = _RUN // 2
 _PREFETCH_RUNS = 4
 _FEWEST_SHARED_RUNS = 4
-_EXPONENT_BITS = 0x7F80
 
 
 def scratch_stride(head_size: int, max_length: int) -> int:
     """A row has its query, its accumulator and its scores. One more row lists the runs."""
     return (((2 * head_size + max_length + COLUMNS) // LANES + 4) | 1) * LANES
-
-
-@routine
-def _run_index(args: AttentionArgs, table: Pointer, kv_head: int, run: int) -> int:
-    """Where a sequence's `run`th run is, counted through the whole cache."""
-    runs = args.block_size // _RUN
-    index: int = (table[run // runs] * args.kv_heads + kv_head) * runs + run % runs
-    return index
-
-
-@task_kernel(Split.BY_TOKENS)
-def rotate_and_cache_pairs(words: Pointer, task: Task) -> None:
-    args = unpack(AttentionArgs, words)
-    batch = unpack(Batch, task.batch)
-    head_size = args.head_size
-    for token in share(task, task.tokens):
-        if not rotate_token(args, batch, token):
-            continue
-        run, slot = divmod(batch.positions[token], _RUN)
-        table = block_table(batch, args.pool, token)
-        for kv_head in range(args.written_heads):
-            start = _run_index(args, table, kv_head, run) * _RUN_PAIRS * head_size
-            key = at(row_at(args.qkv, token), (args.query_heads + kv_head) * head_size)
-            value = at(key, args.kv_heads * head_size)
-            round_row(key, head_size, key)
-            round_row(value, head_size, value)
-            for pair in range(head_size // 2):
-                args.keys[start + pair * _RUN + slot] = key[pair]
-            values = at(pointer_to(args.values, np.uint16), 2 * start)
-            halves = cast_pointer(value, np.uint16)
-            for index in range(head_size):
-                values[(slot - slot % 2) * head_size + 2 * index + slot % 2] = halves[index]
-            # The rest of a new run may hold NaN, which even a probability of 0 would let through.
-            for later in range(slot + 1, _RUN if _ends_in_a_new_run(batch, token) else 0):
-                _make_finite(at(values, (later - later % 2) * head_size + later % 2), head_size)
-
-
-@routine
-def _make_finite(halves: Pointer, count: int) -> None:
-    """Every other one."""
-    for index in range(0, 2 * count, 2):
-        if halves[index] & _EXPONENT_BITS == _EXPONENT_BITS:
-            halves[index] = 0
-
-
-@routine
-def _ends_in_a_new_run(batch: Batch, token: int) -> bool:
-    """Whether it is its sequence's last token in this step, which also began its run."""
-    row, first = batch.table_rows[token], token - batch.positions[token] % _RUN
-    is_last = is_padding(batch, token + 1) or batch.table_rows[token + 1] != row
-    return bool(is_last and first >= 0 and batch.table_rows[first] == row)
 
 
 class _Scratch(NamedTuple):
@@ -141,6 +85,7 @@ class _Part(NamedTuple):
     rows: int
     first_run: int
     end_run: int
+    prefetches: bool
 
 
 @task_kernel(Split.BY_PIECES)
@@ -191,7 +136,10 @@ def _find_group(args: AttentionArgs, batch: Batch, start: int) -> _Group:
     while stop < limit and rows < TILE_ROWS:
         piece = locate_piece(args, batch, stop)
         common = _common_runs(args, first, piece)
-        if rows + piece.rows > TILE_ROWS or common < max(_FEWEST_SHARED_RUNS, shared_runs // 2):
+        least = piece.length // RUN // 4  # Less is not worth a loss of parallelism.
+        if rows + piece.rows > TILE_ROWS or common < max(
+            _FEWEST_SHARED_RUNS, shared_runs // 2, least
+        ):
             break
         shared_runs = min(shared_runs, common) if shared_runs else common
         stop, rows = stop + 1, rows + piece.rows
@@ -204,7 +152,7 @@ def _common_runs(args: AttentionArgs, one: Piece, other: Piece) -> int:
     blocks, most = 0, (min(one.length, other.length) - 1) // args.block_size
     while blocks < most and one.block_table[blocks] == other.block_table[blocks]:
         blocks += 1
-    runs: int = blocks * args.block_size // _RUN // 2 * 2
+    runs: int = blocks * args.block_size // RUN // 2 * 2
     return runs
 
 
@@ -228,9 +176,10 @@ def _score(
             locate_piece(args, batch, min(index + 1, last)),
         )
         _list_runs(args, piece, group.shared_runs if first_row else 0, scratch.runs)
-        _list_upcoming(args, upcoming, at(scratch.runs, ceil_div(piece.length, _RUN)))
+        next_run = group.shared_runs if index + 1 < group.stop else 0
+        _list_upcoming(args, upcoming, next_run, at(scratch.runs, ceil_div(piece.length, RUN)))
         if not first_row:
-            _qk_matmul(unit, args, _Part(0, group.rows, 0, group.shared_runs), scratch)
+            _qk_matmul(unit, args, _Part(0, group.rows, 0, group.shared_runs, True), scratch)
         _qk_matmul(unit, args, _own_part(group, piece, first_row), scratch)
         for row in range(piece.rows):
             scores = at(scratch.scores, (first_row + row) * stride)
@@ -244,7 +193,7 @@ def _sum_values(
     unit: Unit, args: AttentionArgs, batch: Batch, group: _Group, scratch: _Scratch, sums: Pointer
 ) -> None:
     if group.shared_runs:
-        _pv_matmul(unit, args, _Part(0, group.rows, 0, group.shared_runs), scratch)
+        _pv_matmul(unit, args, _Part(0, group.rows, 0, group.shared_runs, True), scratch)
     first_row = 0
     for index in range(group.start, group.stop):
         piece = locate_piece(args, batch, index)
@@ -259,45 +208,51 @@ def _sum_values(
 
 @routine
 def _own_part(group: _Group, piece: Piece, first_row: int) -> _Part:
-    return _Part(first_row, piece.rows, group.shared_runs, ceil_div(piece.length, _RUN))
+    return _Part(
+        first_row,
+        piece.rows,
+        group.shared_runs,
+        ceil_div(piece.length, RUN),
+        piece.rows < TILE_ROWS,
+    )
 
 
 @routine
 def _list_runs(args: AttentionArgs, piece: Piece, first: int, runs: Pointer) -> None:
-    count = ceil_div(piece.length, _RUN)
+    count = ceil_div(piece.length, RUN)
     for run in range(first, count):
-        runs[run] = _run_index(args, piece.block_table, piece.kv_head, run)
+        runs[run] = run_index(args, piece.block_table, piece.kv_head, run)
     runs[count] = runs[count - 1]
 
 
 @routine
-def _list_upcoming(args: AttentionArgs, piece: Piece, runs: Pointer) -> None:
-    last = ceil_div(piece.length, _RUN) - 1
+def _list_upcoming(args: AttentionArgs, piece: Piece, first: int, runs: Pointer) -> None:
+    last = ceil_div(piece.length, RUN) - 1
     for run in range(_PREFETCH_RUNS + 1):
-        runs[1 + run] = _run_index(args, piece.block_table, piece.kv_head, min(run, last))
+        runs[1 + run] = run_index(args, piece.block_table, piece.kv_head, min(first + run, last))
 
 
 @routine
 def _qk_matmul(unit: Unit, args: AttentionArgs, part: _Part, scratch: _Scratch) -> None:
     """Two runs at a time. A decode also prefetches their values, and later runs' keys."""
-    runs, stride, run_words = scratch.runs, args.scratch_stride, _RUN_PAIRS * args.head_size
+    runs, stride, run_words = scratch.runs, args.scratch_stride, RUN_PAIRS * args.head_size
     left = Left(at(scratch.queries, part.first_row * stride), stride, part.rows)
     values = pointer_to(args.values, np.float32)
     for run in range(part.first_run, part.end_run, 2):
-        if part.rows < TILE_ROWS:
+        if part.prefetches:
             for each in range(run, run + 2):
                 _prefetch_run(at(args.keys, runs[each + _PREFETCH_RUNS] * run_words), run_words)
                 _prefetch_run(at(values, runs[each] * run_words), run_words)
         keys = Right(
             pairs=at(args.keys, runs[run] * run_words),
             second_panel=(runs[run + 1] - runs[run]) * run_words,
-            pair_stride=_RUN,
+            pair_stride=RUN,
             step_pairs=LANES,
             steps=args.head_size // COLUMNS,
-            step_stride=LANES * _RUN,
+            step_stride=LANES * RUN,
             step_table=pointer_to(0, np.int32),
         )
-        scores = Sums(at(scratch.scores, part.first_row * stride + run * _RUN), stride, 0)
+        scores = Sums(at(scratch.scores, part.first_row * stride + run * RUN), stride, 0)
         multiply_pairs(unit, left, keys, scores, Upcoming(as_bytes(values), 0))
 
 
@@ -312,20 +267,16 @@ def _pv_matmul(unit: Unit, args: AttentionArgs, part: _Part, scratch: _Scratch) 
     """It adds to the sums of the runs before its own."""
     stride, start = args.scratch_stride, pointer_to(args.values, np.float32)
     top = part.first_row * stride
-    left = Left(at(scratch.scores, top + part.first_run * _RUN_PAIRS), stride, part.rows)
+    left = Left(at(scratch.scores, top + part.first_run * RUN_PAIRS), stride, part.rows)
     for column in range(0, args.head_size, COLUMNS):
         values = Right(
             pairs=at(start, column),
             second_panel=LANES,
             pair_stride=args.head_size,
-            step_pairs=_RUN_PAIRS,
+            step_pairs=RUN_PAIRS,
             steps=part.end_run - part.first_run,
-            step_stride=_RUN_PAIRS * args.head_size,
+            step_stride=RUN_PAIRS * args.head_size,
             step_table=at(scratch.runs, part.first_run),
         )
         acc = Sums(at(scratch.acc, top + column), stride, part.first_run)
         multiply_pairs(unit, left, values, acc, Upcoming(as_bytes(start), 0))
-
-
-def suits(block_size: int, head_size: int) -> bool:
-    return block_size % _RUN == 0 and head_size % COLUMNS == 0

@@ -103,7 +103,7 @@ class Constraints:
         return drafts[: len(masks)]
 
     def draft_masks(self, sequence_id: int) -> list[Mask]:
-        """None once the sequence has failed."""
+        """Empty once the sequence has failed."""
         constraint = self._by_id.get(sequence_id)
         return constraint.draft_masks if constraint else []
 

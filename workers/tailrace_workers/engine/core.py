@@ -214,7 +214,7 @@ class Engine:
         if request.sampling.is_constrained:
             self._constraints.add(request.sequence_id, request.sampling, grammar)
         if token_ids := request.output_token_ids:
-            reason = finish_reason(request.sampling, token_ids, len(token_ids))
+            reason = finish_reason(request.sampling, token_ids)
             so_far = SequenceOutput(request.sequence_id, token_ids, finish_reason=reason)
             so_far = self._advance_constraint(so_far)
             if so_far.finish_reason or so_far.failure:

@@ -58,7 +58,11 @@ def load_head(
     weights: Weights = DummyWeights(device)
     if config.load_format != "dummy":
         weights = files = SafetensorsWeights(
-            head.model, head.revision, on_read=on_read, renames=_RENAMES
+            head.model,
+            head.revision,
+            on_read=on_read,
+            renames=_RENAMES,
+            cache_dir=config.download_dir,
         )
         if size != target_size or files.has("d2t"):
             target_ids += files.read_as_stored(["d2t"], size)[0].long()

@@ -6,6 +6,7 @@ import logging
 import torch
 
 from tailrace_kernels.backend import Backend
+from tailrace_kernels.cpu import pair_blocks
 from tailrace_kernels.reference.backend import ReferenceBackend
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.execution import cache_layout
@@ -68,7 +69,6 @@ def _triton_backend(
 
 
 def cpu_backend(dtype: torch.dtype, threads: int, config: EngineConfig) -> Backend:
-    from tailrace_kernels.cpu import pair_attention
     from tailrace_kernels.cpu.backend import CpuBackend
     from tailrace_kernels.cpu.intrinsics import target
 
@@ -76,7 +76,7 @@ def cpu_backend(dtype: torch.dtype, threads: int, config: EngineConfig) -> Backe
         raise StartupError("this CPU lacks F16C instructions; set dtype to float32")
     arithmetic = _cpu_arithmetic(config.cpu_arithmetic, dtype, target.arithmetics())
     caches_pairs = arithmetic != "float32" and all(
-        pair_attention.suits(config.block_size, layer.attention.head_size)
+        pair_blocks.suits(config.block_size, layer.attention.head_size)
         for layer in config.shape.decoder_layers
         if layer.attention
     )
@@ -84,7 +84,7 @@ def cpu_backend(dtype: torch.dtype, threads: int, config: EngineConfig) -> Backe
     if (
         caches_pairs
         and head
-        and not pair_attention.suits(config.block_size, attention_of(head).head_size)
+        and not pair_blocks.suits(config.block_size, attention_of(head).head_size)
     ):
         # Changing the target's attention for it would change the target's tokens.
         raise StartupError(f"{head.model} has heads of an odd size; set cpu_arithmetic to float32")

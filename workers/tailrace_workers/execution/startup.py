@@ -1,8 +1,9 @@
 """From a configuration to a model runner that is checked, sized and warm."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 
@@ -49,8 +50,15 @@ def start_runner(
     config: EngineConfig, parallel: ParallelState, progress: StartProgress | None = None
 ) -> ModelRunner:
     """Every rank of a group calls this at once."""
-    try:
+    with final_failures():
         return _start_runner(config, parallel, progress or StartProgress())
+
+
+@contextlib.contextmanager
+def final_failures() -> Iterator[None]:
+    """Turns those that another try would meet again into a StartupError with advice."""
+    try:
+        yield
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory; use a smaller model or a 16-bit dtype, stop other programs "

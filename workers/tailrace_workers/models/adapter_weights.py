@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from tailrace_kernels.lora import LoraMatrices
+from tailrace_workers.models.weights import FLOAT_TYPES
 from tailrace_workers.protocol.adapters import AdapterError, open_adapter
 from tailrace_workers.protocol.messages import Adapter
 from tailrace_workers.protocol.model_shape import ModelShape
-
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def read_adapter(adapter: Adapter, shape: ModelShape, max_rank: int) -> dict[str, LoraMatrices]:
@@ -26,7 +25,7 @@ def read_adapter(adapter: Adapter, shape: ModelShape, max_rank: int) -> dict[str
 
     def matrix(name: str) -> Tensor:
         data, dtype, size = tensors[name]
-        return torch.frombuffer(data, dtype=_DTYPES[dtype]).view(size)
+        return torch.frombuffer(data, dtype=FLOAT_TYPES[dtype]).view(size)
 
     return {
         name: LoraMatrices(matrix(module.a), matrix(module.b), module.scale)

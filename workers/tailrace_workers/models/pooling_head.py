@@ -24,7 +24,8 @@ class PoolingHead:
         self._layers = []
         inputs = config.shape.hidden_size
         for spec in config.shape.pooling.head:
-            read = partial(_read_from_own_file, config, spec) if spec.file else weights.read
+            has_file = spec.file and config.load_format != "dummy"
+            read = partial(_read_from_own_file, config, spec) if has_file else weights.read
             weight = read(f"{spec.module}.weight", spec.outputs, inputs)
             epilogue = Epilogue(read(f"{spec.module}.bias", spec.outputs) if spec.bias else None)
             uses.linears.append(LinearShape.of(weight, epilogue))
@@ -45,7 +46,7 @@ class PoolingHead:
 
 def _read_from_own_file(config: EngineConfig, spec: DenseSpec, name: str, *shape: int) -> Tensor:
     assert spec.file
-    path = fetch(config.model, config.revision, spec.file)
+    path = fetch(config.model, config.revision, spec.file, cache_dir=config.download_dir)
     try:
         tensor = load_file(path).get(name) if path else None
     except SafetensorError as error:

@@ -23,7 +23,7 @@ from tailrace_workers.protocol.config import StartupError
 from tailrace_workers.protocol.model_shape import ModelShape, engine_name
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class ShardedAxis(NamedTuple):
@@ -91,6 +91,8 @@ def read_floats(
 
 def is_in_stage(shape: ModelShape, layers: range, name: str) -> bool:
     """Whether the stage with these layers reads a tensor."""
+    if shape.encoder:
+        return True
     if layer := _LAYER.match(name):
         return int(layer[1]) in layers
     is_first, is_last = layers.start == 0, layers.stop == len(shape.layers)
@@ -137,7 +139,7 @@ class SafetensorsWeights:
             self._add_shards({shard for name, shard in self._index.items() if is_needed(name)})
         else:
             self._add_shards([WEIGHTS_FILE])
-        self.dtype = max(_FLOAT_TYPES.values(), key=self._layer_elements.__getitem__)
+        self.dtype = max(FLOAT_TYPES.values(), key=self._layer_elements.__getitem__)
 
     def has(self, name: str) -> bool:
         return name in self._tensors or name in self._index
@@ -185,7 +187,7 @@ class SafetensorsWeights:
 
     def _require_floats(self, names: Sequence[str]) -> None:
         for stored in map(self._find, names):
-            if stored.dtype not in _FLOAT_TYPES:
+            if stored.dtype not in FLOAT_TYPES:
                 raise StartupError(
                     f"{stored.name} is {stored.dtype}, but config.json does not say that it is "
                     "quantised so"
@@ -236,8 +238,8 @@ class SafetensorsWeights:
                     name, header = engine_name(stored, self._renames), file.get_slice(stored)
                     kind, shape = header.get_dtype(), tuple(header.get_shape())
                     self._tensors[name] = _StoredTensor(path, stored, kind, shape)
-                    if _LAYER.match(name) and kind in _FLOAT_TYPES and "scale" not in name:
-                        self._layer_elements[_FLOAT_TYPES[kind]] += math.prod(shape)
+                    if _LAYER.match(name) and kind in FLOAT_TYPES and "scale" not in name:
+                        self._layer_elements[FLOAT_TYPES[kind]] += math.prod(shape)
 
     def _fetch_all(self, names: list[str]) -> list[Path | None]:
         return checkpoint_files.fetch_all(

@@ -66,7 +66,8 @@ class Scheduler:
 
     @property
     def has_long_prefill(self) -> bool:
-        return any(each.remaining > self._config.token_budget for each in self._running.ordered)
+        live = (each for each in self._running.ordered if not each.is_background)
+        return any(each.remaining > self._config.token_budget for each in live)
 
     @property
     def stats(self) -> SchedulerStats:
@@ -231,7 +232,7 @@ class Scheduler:
         output = sequence.output_token_ids
         output += token_ids
         sequence.num_known += len(token_ids)
-        reason = None if token is None else finish_reason(sampling, output, len(output))
+        reason = None if token is None else finish_reason(sampling, output)
         if reason:
             self.remove(sequence.id)
         has_logprobs = token_ids and req_index in result.logprobs

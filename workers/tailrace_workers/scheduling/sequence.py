@@ -253,9 +253,7 @@ class Sequence:
             table.commit(computed, self.block_hash)
 
 
-def finish_reason(
-    sampling: Sampling, token_ids: list[int], num_output_tokens: int
-) -> Literal["stop", "length"] | None:
-    if num_output_tokens and token_ids[-1] in sampling.stop_token_ids:
+def finish_reason(sampling: Sampling, output: list[int]) -> Literal["stop", "length"] | None:
+    if output and output[-1] in sampling.stop_token_ids:
         return "stop"
-    return "length" if num_output_tokens >= sampling.max_tokens else None
+    return "length" if len(output) >= sampling.max_tokens else None

@@ -18,9 +18,9 @@ from tailrace.batch.errors import BatchError, InputError, UnwritableError
 from tailrace.batch.files.input_file import InputFile, RowError
 from tailrace.batch.files.output_file import OutputFile
 from tailrace.batch.files.rows import Progress
+from tailrace.batch.jobs.client import BackgroundClient
 from tailrace.batch.jobs.objects import FILE_PREFIX, Counts, File, Job, Status, new_id, now
 from tailrace.batch.jobs.store import Store
-from tailrace.batch.run.local import BackgroundClient
 from tailrace.batch.run.metrics import RunMetrics
 from tailrace.batch.run.runner import BatchRun, Send
 

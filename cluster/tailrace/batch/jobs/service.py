@@ -8,13 +8,13 @@ from fastapi.routing import APIRoute
 from prometheus_client import Gauge
 
 from tailrace.batch.disk import DiskThread
+from tailrace.batch.jobs.client import BackgroundClient
 from tailrace.batch.jobs.forwarding import OwnerPeers, forwarding
 from tailrace.batch.jobs.job_runner import JobResources
 from tailrace.batch.jobs.objects import STATUSES
 from tailrace.batch.jobs.owner import StoreOwner
 from tailrace.batch.jobs.routes import add_batch_routes, add_file_routes
 from tailrace.batch.jobs.store import Store
-from tailrace.batch.run.local import BackgroundClient
 from tailrace.batch.run.metrics import RunMetrics
 from tailrace.frontend.catalog import Catalog
 from tailrace.frontend.core import FrontEnd
@@ -58,6 +58,7 @@ class BatchService:
     async def close(self) -> None:
         """Stops the jobs where they are, and releases the store. It may be called again.
 
-        Uploads in flight get a few seconds to finish. After that, these routes answer 503.
+        Uploads in flight get a few seconds to finish. After that, calls go to the next owner,
+        or get a 503.
         """
         await self._owner.close()

@@ -1,7 +1,6 @@
 """Sends batch requests to a front end in this process, which replies as its routes would."""
 
 import asyncio
-import contextlib
 import logging
 import uuid
 from typing import Any
@@ -9,18 +8,14 @@ from typing import Any
 from tailrace.api import endpoints, errors
 from tailrace.api.generation import started
 from tailrace.batch.files.rows import ApiResponse
-from tailrace.errors import EngineDeadError, UnknownModelError
-from tailrace.frontend.catalog import Catalog
+from tailrace.errors import EngineDeadError
 from tailrace.frontend.core import FrontEnd
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
-from tailrace_workers.protocol.messages import BACKGROUND
 
 logger = logging.getLogger(__name__)
 
 # More at once would queue ahead of live prompts for the tokenising threads.
 _PREPARED_AT_ONCE = 4
-_ATTEMPTS = 2  # Each attempt already fails over up to `max_retries` times.
-_SECONDS_BETWEEN_HEALTH_CHECKS = 0.25
 
 
 def default_concurrency(front_end: FrontEnd, groups: int = 1) -> int:
@@ -62,61 +57,3 @@ class LocalClient:
         if any(log.finish_reason == "abort" for one in collectors for log in one.logs):
             raise EngineDeadError("the engine was shut down")
         return ApiResponse(200, reply, request_id)
-
-
-class BackgroundClient:
-    """The client of a server's batch jobs, which share each model's limit on concurrency.
-
-    Its requests have a lower priority than live ones, and wait out outages.
-    """
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._clients: dict[FrontEnd, _ModelClient] = {}
-
-    @property
-    def max_concurrency(self) -> int:
-        return max(map(_background_concurrency, self._catalog.front_ends), default=1)
-
-    async def send(self, url: str, body: dict[str, Any]) -> ApiResponse:
-        try:
-            entry = self._catalog.entry_for_body(body, endpoints.task_of(url))
-        except UnknownModelError as error:
-            return error_response(error)
-        while entry.front_end is None:
-            await asyncio.sleep(_SECONDS_BETWEEN_HEALTH_CHECKS)
-        if entry.front_end not in self._clients:
-            self._clients[entry.front_end] = _ModelClient(entry.front_end)
-        return await self._clients[entry.front_end].send(url, body)
-
-
-def _background_concurrency(front_end: FrontEnd) -> int:
-    return default_concurrency(front_end, front_end.dispatcher.most_replicas)
-
-
-class _ModelClient:
-    def __init__(self, front_end: FrontEnd) -> None:
-        self._front_end = front_end
-        self._client = LocalClient(front_end, BACKGROUND)
-        self._health_lock = asyncio.Lock()
-        self._concurrency = asyncio.Semaphore(_background_concurrency(front_end))
-
-    async def send(self, url: str, body: dict[str, Any]) -> ApiResponse:
-        async with self._concurrency:
-            for _ in range(_ATTEMPTS):
-                await self._wait_for_health()
-                try:
-                    return await self._client.send(url, body)
-                except EngineDeadError as error:
-                    last_error = error
-            # The request itself may be what kills workers. A shutdown never gets past this wait.
-            await self._wait_for_health()
-            return error_response(last_error)
-
-    async def _wait_for_health(self) -> None:
-        async with self._health_lock:
-            while True:
-                with contextlib.suppress(EngineDeadError):
-                    self._front_end.check_health()
-                    return
-                await asyncio.sleep(_SECONDS_BETWEEN_HEALTH_CHECKS)

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 
-from tailrace.api import endpoints
+from tailrace.api.dry_run import DryRun, check_without_model
 from tailrace.batch.files.input_file import InputFile, InputRequest
 from tailrace.batch.files.rows import ApiResponse, error_of
 from tailrace.batch.run.local import error_response
@@ -48,14 +48,14 @@ async def check(source: InputFile, args: AsyncEngineArgs | None) -> int:
     return bad
 
 
-def _without_weights(args: AsyncEngineArgs) -> endpoints.DryRun:
+def _without_weights(args: AsyncEngineArgs) -> DryRun:
     resolved = checkpoint.resolve(args)
-    return endpoints.DryRun(resolved, Tokenizer.of(resolved))
+    return DryRun(resolved, Tokenizer.of(resolved))
 
 
 def _check_without_model(request: InputRequest) -> ApiResponse:
     try:
-        endpoints.check_without_model(request.url, request.body)
+        check_without_model(request.url, request.body)
     except InvalidRequestError as error:
         return error_response(error)
     return ApiResponse(200, {})

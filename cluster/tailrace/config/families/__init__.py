@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tailrace.config import config_checks
 from tailrace.config.family import Family, ModelConfig
 from tailrace.config.quantization.methods import read_quantization
-from tailrace.config.rope import UnsupportedError
+from tailrace.config.refusals import UnsupportedError
 from tailrace.errors import StartupError
 from tailrace_workers.protocol.model_shape import AttentionSpec, ModelShape
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tailrace.config.families.gemma3 import NORMS, soft_cap
 from tailrace.config.family import Family, ModelConfig, Wrapper
-from tailrace.config.rope import UnsupportedError
+from tailrace.config.refusals import UnsupportedError
 from tailrace_workers.protocol.model_shape import (
     ActivationSpec,
     AttentionSpec,

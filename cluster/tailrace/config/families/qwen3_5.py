@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tailrace.config.families.qwen3 import experts_of_layer
 from tailrace.config.family import Family, ModelConfig, Wrapper
-from tailrace.config.rope import UnsupportedError
+from tailrace.config.refusals import UnsupportedError
 from tailrace_workers.protocol.model_shape import (
     AttentionSpec,
     DecoderLayerSpec,

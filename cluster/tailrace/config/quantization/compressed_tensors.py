@@ -3,7 +3,7 @@
 from typing import Any
 
 from tailrace.config.quantization import values
-from tailrace.config.rope import UnsupportedError
+from tailrace.config.refusals import UnsupportedError
 from tailrace_workers.protocol.quantization import (
     MX_GROUP_SIZE,
     NVFP4_GROUP_SIZE,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tailrace.config.quantization import compressed_tensors, values
-from tailrace.config.rope import UnsupportedError
+from tailrace.config.refusals import UnsupportedError
 from tailrace_workers.protocol.quantization import (
     MX_GROUP_SIZE,
     NVFP4_GROUP_SIZE,

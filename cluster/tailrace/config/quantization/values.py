@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tailrace.config.rope import UnsupportedError
+from tailrace.config.refusals import UnsupportedError
 from tailrace_workers.protocol.quantization import GROUP_MULTIPLE, Encoding
 
 

@@ -17,6 +17,9 @@ from tailrace.telemetry.snapshots import Family, Merged, merge, snapshot, withou
 
 logger = logging.getLogger(__name__)
 
+_FILE = "{}.metrics-1"
+"""With the version of its format, since a redeploy may bring a newer Tailrace."""
+
 
 class ClusterMetrics:
     def __init__(self, folder: RouterFolder, calls: PeerCalls, catalog: Catalog) -> None:
@@ -49,10 +52,10 @@ class ClusterMetrics:
 
     def _write(self, metrics: list[Metric]) -> None:
         content = msgspec.msgpack.encode(merge([*snapshot(metrics), *self._inherited]))
-        self._folder.write(f"{self._folder.slot}.metrics", content)
+        self._folder.write(_FILE.format(self._folder.slot), content)
 
     def _load(self, slot: int) -> list[Family]:
-        content = self._folder.read(f"{slot}.metrics")
+        content = self._folder.read(_FILE.format(slot))
         return msgspec.msgpack.decode(content, type=list[Family]) if content else []
 
     def _merge(self, live_slots: set[int]) -> Merged:

@@ -15,9 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 prange = cast(Callable[[int], Iterable[int]], numba.prange)
 
 _CPU_BACKEND = Path(__file__).parents[1]
-_SOURCES_DIGEST = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(_CPU_BACKEND.rglob("*.py")))
-).hexdigest()[:12]
+_SOURCES = sorted([*_CPU_BACKEND.rglob("*.py"), *_CPU_BACKEND.parent.glob("*.py")])
+_SOURCES_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 
 def _name_by_sources(function: Callable[..., Any], name: str) -> None:

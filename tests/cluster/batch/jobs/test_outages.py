@@ -8,7 +8,7 @@ from support.batches import (
     EchoEngines,
     echoing_front_end,
 )
-from tailrace.batch.run.local import BackgroundClient
+from tailrace.batch.jobs.client import BackgroundClient
 from tailrace.frontend.catalog import Catalog
 
 

@@ -46,6 +46,7 @@ class _Chunk(msgspec.Struct, omit_defaults=True):
 
 class NewJob(NamedTuple):
     job: "Job"
+    request: Request
     record: Record
     saved: bytes
     is_streamed: bool
@@ -81,7 +82,7 @@ class Job:
         response = msgspec.json.encode(reply.response)
         record = Record(request.request_id, response, conversation.encoded_items)
         job = cls(front_end, request, reply)
-        return NewJob(job, record, encoded.encode(), conversation.body.stream)
+        return NewJob(job, request, record, encoded.encode(), conversation.body.stream)
 
     @classmethod
     async def restore(cls, front_end: FrontEnd, stored: SavedJob) -> Self:

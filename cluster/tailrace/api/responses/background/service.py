@@ -14,7 +14,7 @@ from tailrace.api.responses.background.owners import Owners
 from tailrace.api.responses.background.tables import JobTables, Page, Progress, SavedJob
 from tailrace.api.responses.database import StoreError
 from tailrace.api.responses.store import ResponseStore
-from tailrace.errors import EngineDeadError, InvalidRequestError, OverloadedError, UnknownModelError
+from tailrace.errors import EngineDeadError, InvalidRequestError, UnknownModelError
 from tailrace.frontend.catalog import Catalog
 from tailrace.frontend.core import FrontEnd
 
@@ -187,8 +187,6 @@ class BackgroundResponses:
         logger.info("Taking over the response %s.", saved.record.id)
         try:
             self._run(saved.record.id, await Job.restore(front_end, saved))
-        except OverloadedError:
-            pass  # The next round tries again.
         except Exception as error:
             errors.log_if_unexpected(error)
             self._uncommitted[saved.record.id] = failure_progress(saved, error)
