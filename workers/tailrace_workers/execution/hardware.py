@@ -6,7 +6,6 @@ import logging
 import torch
 
 from tailrace_kernels.backend import Backend
-from tailrace_kernels.cpu import pair_blocks
 from tailrace_kernels.reference.backend import ReferenceBackend
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.execution import cache_layout
@@ -69,6 +68,7 @@ def _triton_backend(
 
 
 def cpu_backend(dtype: torch.dtype, threads: int, config: EngineConfig) -> Backend:
+    from tailrace_kernels.cpu import pair_blocks
     from tailrace_kernels.cpu.backend import CpuBackend
     from tailrace_kernels.cpu.intrinsics import target
 
