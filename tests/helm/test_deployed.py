@@ -30,7 +30,8 @@ ENDLESS = {"temperature": 0, "stream": True, "extra_body": {"ignore_eos": True}}
 
 @pytest.fixture(scope="module")
 def server():
-    values = {"secrets": {"apiKey": {"name": "key"}}, "args": {"log_format": "json"}}
+    args = {"log_format": "json", "enable_lora": True, "speculative_config": {"method": "ngram"}}
+    values = {"secrets": {"apiKey": {"name": "key"}}, "args": args}
     with chart.running(chart.render("cpu", drainSeconds=8, **values)["RayService"]) as server:
         yield server
 
@@ -174,7 +175,8 @@ def test_promtool_objects_only_to_the_names_that_vllm_chose(server):
 def test_the_metrics_page_lists_every_metric(server):
     names = re.findall(r"^# TYPE (\S+)", server.http.get("/metrics").text, re.MULTILINE)
     page = (ROOT / "docs/operate/metrics.md").read_text()
-    listed = re.findall(r"^\| `((?:vllm:|tailrace_)\w+)`", page, re.MULTILINE)
+    first_cells = " ".join(re.findall(r"^\|([^|]*)", page, re.MULTILINE))
+    listed = re.findall(r"`((?:vllm:|tailrace_)\w+)`", first_cells)
     assert sorted(listed) == sorted(names)
 
 

@@ -27,6 +27,11 @@ _ROUTER_BACKEND = """\
     errorfile 502 {{ config.unavailable_file }}
     errorfile 503 {{ config.unavailable_file }}
     retries {{ [backend.servers | length, 1] | max }}
+    {%- if backend.servers | length > 1 %}
+    # A router that dies takes connections until its memory is freed. Calls that store are not safe.
+    retry-on conn-failure empty-response
+    http-request disable-l7-retry if METH_POST { path_reg /v1/(files|batches|(un)?load_lora) }
+    {%- endif %}
     option forwardfor
     # Serve fails on these if they are not UTF-8, or cuts the call at a time that they name.
     http-request del-header x-request-id if { req.fhdr(x-request-id) -m reg [^!-~] }

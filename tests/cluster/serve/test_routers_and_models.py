@@ -165,7 +165,7 @@ def test_both_routers_answer_for_adapters_files_and_batches(server, long_tiny, t
 def test_a_routers_death_cuts_only_its_own_streams(server):
     (victim, first), (_, second) = routers(server).items()
     rank, expected = leader(server), Stream(server, **STORY).result()
-    body = {"model": "chat", "input": "a cat", "max_output_tokens": 1500}
+    body = {"model": "chat", "input": "a cat", "max_output_tokens": 600}
     body["extra_body"] = {"seed": 1, "ignore_eos": True}
     text = server.client.responses.create(**body).output_text
     with batches.client_for(first) as client:
@@ -174,9 +174,14 @@ def test_a_routers_death_cuts_only_its_own_streams(server):
         )
         rank.suspend()
     before = counters(second)
+    # A call that has had no answer yet is sent again. Of four, the paused router gets some.
+    psutil.Process(victim).suspend()
+    unanswered = [Stream(server, **STORY) for _ in range(4)]
+    wait_until(lambda: any(stream.status for stream in unanswered))
     psutil.Process(victim).kill()
     rank.resume()
-    with traffic(server, 2, STORY, pause=0.2) as streams:
+    assert [stream.result() for stream in unanswered] == [expected] * 4
+    with traffic(server, 2, STORY, pause=0.5) as streams:
         after = counters(second)
         assert all(after[series] >= count for series, count in before.items())
         response_id = events[0].response.id
@@ -196,7 +201,7 @@ def test_a_routers_death_cuts_only_its_own_streams(server):
 def test_a_change_to_the_list_leaves_the_other_models_serving(server, args):
     rank, old = leader(server), routers(server)
     expected = Stream(server, **STORY).result()
-    with traffic(server, 2, STORY, pause=0.3) as streams:
+    with traffic(server, 2, STORY, pause=1) as streams:
         renamed = args["models"][1] | {"served_model_name": "new", "min_replicas": None}
         server.redeploy(**args | {"models": [args["models"][0], renamed]})
         wait_until(lambda: not any(map(psutil.pid_exists, old)))
