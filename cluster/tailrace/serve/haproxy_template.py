@@ -30,6 +30,8 @@ _ROUTER_BACKEND = """\
     {%- if backend.servers | length > 1 %}
     # A router that dies takes connections until its memory is freed. Calls that store are not safe.
     retry-on conn-failure empty-response
+    # HAProxy sends again only what it had whole, and clients write the body after the headers.
+    http-request wait-for-body time 60s
     http-request disable-l7-retry if METH_POST { path_reg /v1/(files|batches|(un)?load_lora) }
     {%- endif %}
     option forwardfor

@@ -180,6 +180,7 @@ def test_a_routers_death_cuts_only_its_own_streams(server):
     wait_until(lambda: any(stream.status for stream in unanswered))
     psutil.Process(victim).kill()
     rank.resume()
+    assert [stream.join().status for stream in unanswered] == [200] * 4
     assert [stream.result() for stream in unanswered] == [expected] * 4
     with traffic(server, 2, STORY, pause=0.5) as streams:
         after = counters(second)
