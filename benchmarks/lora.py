@@ -14,7 +14,7 @@ from support.checkpoints import load_oracle
 from support.peft_adapters import save_adapter
 from tailrace import AsyncEngineArgs
 from tailrace.config import checkpoint
-from tailrace_workers.protocol.adapters import describe_adapter
+from tailrace_workers.protocol.adapters.checkpoint import describe_adapter
 from tailrace_workers.protocol.messages import Sampling
 
 ADAPTERS, PROMPT_TOKENS, OUTPUT_TOKENS = 8, 64, 64

@@ -19,9 +19,9 @@ from compressed_checkpoints import save_compressed, scheme
 from engine_turns import MODEL, start_engine, take_turns, time_requests
 from gpu_check.driving import run
 from tailrace_workers.engine.core import Engine
-from tailrace_workers.execution.hardware import return_freed_memory
 from tailrace_workers.protocol.checkpoint_files import fetch
 from tailrace_workers.protocol.messages import Sampling
+from tailrace_workers.startup.hardware import return_freed_memory
 
 NARROWINGS = ("int8", "fp8", "int4")
 CHECKPOINTS = {

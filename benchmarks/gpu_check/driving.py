@@ -11,7 +11,6 @@ import torch
 
 from gpu_check.scale import Scale
 from tailrace_workers.engine.core import Engine
-from tailrace_workers.execution import startup
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.messages import (
     Adapter,
@@ -23,6 +22,7 @@ from tailrace_workers.protocol.messages import (
 )
 from tailrace_workers.protocol.model_shape import ModelShape
 from tailrace_workers.protocol.start_progress import StartProgress
+from tailrace_workers.startup import kernels
 
 Request = tuple[list[int], Sampling]
 
@@ -35,7 +35,7 @@ def make_engine(
     **changes: object,
 ) -> Engine:
     # Interpreted, the start-up check is slow, and it only repeats the section on kernels.
-    with mock.patch.object(startup, "check_all") if scale.device.type == "cpu" else nullcontext():
+    with mock.patch.object(kernels, "check_all") if scale.device.type == "cpu" else nullcontext():
         return Engine(make_config(scale, shape, dtype, **changes), progress=progress)
 
 

@@ -21,7 +21,7 @@ from tailrace_kernels.verification.experts import check_experts
 from tailrace_kernels.verification.linear import check_linear
 from tailrace_kernels.verification.lora import check_lora
 from tailrace_kernels.verification.verifier import Verifier
-from tailrace_workers.protocol.adapters import describe_adapter
+from tailrace_workers.protocol.adapters.checkpoint import describe_adapter
 from tailrace_workers.protocol.messages import Adapter, Sampling
 from tailrace_workers.protocol.model_shape import ModelShape
 

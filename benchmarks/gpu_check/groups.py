@@ -16,10 +16,10 @@ from gpu_check.scale import Scale
 from tailrace_workers.distributed.communicator import Communicator, host_store, join_store
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.engine.core import Engine
-from tailrace_workers.execution.startup import start_runner
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.placement import Placement, Rendezvous
 from tailrace_workers.scheduling.plan import StepPlan
+from tailrace_workers.startup.decoder import start_runner
 
 _HOST = "127.0.0.1"
 

@@ -11,13 +11,13 @@ from gpu_check.scale import SMALL
 from tailrace_kernels.gpu.backend import TritonBackend
 from tailrace_kernels.verification.model import KernelUses
 from tailrace_workers.distributed.sharding import shard_of
-from tailrace_workers.execution.cache_layout import cache_shape
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.layers import ModelContext
 from tailrace_workers.models.lora import ModelAdapters
 from tailrace_workers.models.quantization.dummy import QuantizedDummyWeights
 from tailrace_workers.models.weights import DummyWeights, ShardedAxis
 from tailrace_workers.protocol.model_shape import DecoderLayerSpec, ModelShape
+from tailrace_workers.startup.cache_layout import cache_shape
 
 _META = torch.device("meta")
 

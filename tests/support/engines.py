@@ -7,8 +7,8 @@ from support.commands import added_by, adding
 from tailrace import AsyncEngineArgs
 from tailrace.config import checkpoint
 from tailrace_workers.engine.core import Engine
-from tailrace_workers.execution import startup
 from tailrace_workers.protocol.messages import AddRequest
+from tailrace_workers.startup import kernels
 
 
 @dataclass
@@ -41,7 +41,7 @@ def make_engine(model, **arguments):
 
 def kernels_unchecked():
     """The start-up check is slow under Triton's interpreter, and has tests of its own."""
-    return mock.patch.object(startup, "check_all")
+    return mock.patch.object(kernels, "check_all")
 
 
 def run(engine, requests):

@@ -14,8 +14,8 @@ from support.engines import make_config
 from tailrace_kernels.cpu.intrinsics import target
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.engine.core import Engine
-from tailrace_workers.execution.startup import start_runner
 from tailrace_workers.protocol.placement import Placement
+from tailrace_workers.startup.decoder import start_runner
 
 
 class _Queues(dict):

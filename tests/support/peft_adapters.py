@@ -6,7 +6,7 @@ import re
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tailrace_workers.protocol.adapters import describe_adapter
+from tailrace_workers.protocol.adapters.checkpoint import describe_adapter
 
 
 def linear_layers(model):

@@ -22,11 +22,8 @@ from tailrace.config.quantization.methods import settings_in
 from tailrace.config.speculation import resolve_speculation
 from tailrace.errors import StartupError
 from tailrace.params import SamplingParams
-from tailrace_workers.protocol.adapters import (
-    AdapterError,
-    TransientAdapterError,
-    describe_adapter,
-)
+from tailrace_workers.protocol.adapters.checkpoint import TransientAdapterError, describe_adapter
+from tailrace_workers.protocol.adapters.config import AdapterError
 from tailrace_workers.protocol.checkpoint_files import fetch_optional, find_local
 from tailrace_workers.protocol.config import EngineConfig, TransientStartupError
 

@@ -10,7 +10,8 @@ from tailrace.config.checkpoint import Checkpoint, pin_adapter
 from tailrace.config.lora_modules import LoRAModule, NamedAdapter
 from tailrace.errors import InvalidRequestError, OverloadedError, UnknownModelError
 from tailrace.inputs.threads import InputThreads
-from tailrace_workers.protocol.adapters import AdapterError, TransientAdapterError
+from tailrace_workers.protocol.adapters.checkpoint import TransientAdapterError
+from tailrace_workers.protocol.adapters.config import AdapterError
 
 logger = logging.getLogger(__name__)
 

@@ -19,15 +19,8 @@ from tailrace_kernels.cache import (
     DeltaNetWeights,
     Rope,
 )
-from tailrace_kernels.cpu import (
-    attention,
-    delta_net,
-    dot_products,
-    kv_blocks,
-    pair_attention,
-    pair_blocks,
-    pointwise,
-)
+from tailrace_kernels.cpu import delta_net, dot_products, pointwise
+from tailrace_kernels.cpu.attention import float_attention, kv_blocks, pair_attention, pair_blocks
 from tailrace_kernels.cpu.intrinsics.memory import allocate, prefault_in_background
 from tailrace_kernels.cpu.intrinsics.vector import LANES
 from tailrace_kernels.cpu.operation import Batch, Executor
@@ -52,7 +45,7 @@ class PagedCache:
         self._executor = executor
         self._arithmetic = arithmetic
         self._holds_pairs = dtypes.keys == torch.bfloat16
-        self._kernels = pair_attention if self._holds_pairs else attention
+        self._kernels = pair_attention if self._holds_pairs else float_attention
         # Keys and values, or the convolution's inputs and the matrices.
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
         self._states: list[Tensor] = []  # The same, by state.
@@ -155,7 +148,7 @@ class PagedCache:
             executor.submit(pair_attention.attend_pairs, args, pieces_per_token=pieces_per_token)
         else:
             executor.submit(kv_blocks.rotate_and_cache, args, values.dtype)
-            executor.submit(attention.attend, args, values.dtype, pieces_per_token)
+            executor.submit(float_attention.attend, args, values.dtype, pieces_per_token)
         return out
 
     def delta_net(self, layer: int, inputs: Tensor, weights: DeltaNetWeights) -> Tensor:

@@ -10,10 +10,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace_kernels.cpu.gated import PRODUCTS_WIDTH, Gating, multiply_gated
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, is_null
 from tailrace_kernels.cpu.intrinsics.vector import LANES, load, multiply_add, splat, store
+from tailrace_kernels.cpu.matmul.gated import PRODUCTS_WIDTH, Gating, multiply_gated
+from tailrace_kernels.cpu.matmul.packed_weight import PackedWeight
+from tailrace_kernels.cpu.matmul.rounding import as_pairs, pairs_stride
+from tailrace_kernels.cpu.matmul.strips import (
+    BAND_ROWS,
+    STRIP_WIDTH,
+    Band,
+    Strips,
+    bands_of,
+    multiply_strips,
+    strips_of,
+)
 from tailrace_kernels.cpu.operation import (
     Executor,
     Floats,
@@ -26,9 +37,7 @@ from tailrace_kernels.cpu.operation import (
     task_kernel,
     unpack,
 )
-from tailrace_kernels.cpu.packed_weight import PackedWeight
 from tailrace_kernels.cpu.pointwise import add_row, copy_row
-from tailrace_kernels.cpu.rounding import as_pairs, pairs_stride
 from tailrace_kernels.cpu.routing import (
     Grouping,
     RouteArgs,
@@ -36,15 +45,6 @@ from tailrace_kernels.cpu.routing import (
     group_by_expert,
     locate_band,
     route,
-)
-from tailrace_kernels.cpu.strips import (
-    BAND_ROWS,
-    STRIP_WIDTH,
-    Band,
-    Strips,
-    bands_of,
-    multiply_strips,
-    strips_of,
 )
 from tailrace_kernels.experts import ExpertWeights, Routing
 from tailrace_kernels.linear import Activation, Linear

@@ -8,9 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace_kernels.cpu import float_matmul
 from tailrace_kernels.cpu.dot_products import BLOCK_ROWS
-from tailrace_kernels.cpu.gated import PRODUCTS_WIDTH, Gating, multiply_gated
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine, split_range
 from tailrace_kernels.cpu.intrinsics.memory import (
     DType,
@@ -21,6 +19,21 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 )
 from tailrace_kernels.cpu.intrinsics.pairs import STEP_INPUTS
 from tailrace_kernels.cpu.intrinsics.target import PANEL
+from tailrace_kernels.cpu.matmul import float_matmul
+from tailrace_kernels.cpu.matmul.gated import PRODUCTS_WIDTH, Gating, multiply_gated
+from tailrace_kernels.cpu.matmul.packed_weight import PackedWeight
+from tailrace_kernels.cpu.matmul.rounding import as_pairs
+from tailrace_kernels.cpu.matmul.strips import (
+    BAND_ROWS,
+    MAX_BAND_ROWS,
+    STRIP_WIDTH,
+    Band,
+    Strips,
+    bands_of,
+    multiply_strips,
+    strip_at,
+    strips_of,
+)
 from tailrace_kernels.cpu.operation import (
     Address,
     Executor,
@@ -35,20 +48,7 @@ from tailrace_kernels.cpu.operation import (
     task_kernel,
     unpack,
 )
-from tailrace_kernels.cpu.packed_weight import PackedWeight
 from tailrace_kernels.cpu.pointwise import add_bias
-from tailrace_kernels.cpu.rounding import as_pairs
-from tailrace_kernels.cpu.strips import (
-    BAND_ROWS,
-    MAX_BAND_ROWS,
-    STRIP_WIDTH,
-    Band,
-    Strips,
-    bands_of,
-    multiply_strips,
-    strip_at,
-    strips_of,
-)
 from tailrace_kernels.linear import SILU, Epilogue, LinearShape
 from tailrace_kernels.weight import LinearWeight
 

@@ -24,6 +24,7 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 from tailrace_kernels.cpu.intrinsics.target import PANEL
 from tailrace_kernels.cpu.intrinsics.tile import Tile, accumulate, store_tile, zero_tile
 from tailrace_kernels.cpu.intrinsics.vector import LANES
+from tailrace_kernels.cpu.matmul.strips import TILE_ROWS
 from tailrace_kernels.cpu.operation import (
     Address,
     Executor,
@@ -39,7 +40,6 @@ from tailrace_kernels.cpu.operation import (
     unpack,
 )
 from tailrace_kernels.cpu.pointwise import add_row, scale_row
-from tailrace_kernels.cpu.strips import TILE_ROWS
 from tailrace_kernels.lora import LoraMatrices, LoraShape, LoraWeights
 
 _BAND_ROWS = TILE_ROWS

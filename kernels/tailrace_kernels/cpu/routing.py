@@ -11,6 +11,7 @@ from tailrace_kernels.cpu.intrinsics import vector
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine, split_range
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at
 from tailrace_kernels.cpu.intrinsics.vector import LANES, load, store
+from tailrace_kernels.cpu.matmul.strips import BAND_ROWS
 from tailrace_kernels.cpu.operation import (
     Floats,
     Ints,
@@ -23,7 +24,6 @@ from tailrace_kernels.cpu.operation import (
     unpack,
 )
 from tailrace_kernels.cpu.pointwise import scale_row
-from tailrace_kernels.cpu.strips import BAND_ROWS
 
 _LOWEST = -3e38  # Stands in for NaN, and still ranks above the experts that cannot be chosen.
 

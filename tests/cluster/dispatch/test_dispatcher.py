@@ -214,7 +214,7 @@ async def test_a_draining_group_finishes_its_requests_and_gets_no_more(parts):
 
 async def test_requests_that_wait_for_an_adapters_slot_hold_up_no_others(parts):
     cluster = Cluster(parts, groups=1)
-    adapter = NamedAdapter("a", "a", "base", Adapter("a", None, "00", rank=1))
+    adapter = NamedAdapter("a", "a", "base", Adapter("a", None, "00"))
     for _ in range(100):
         await cluster.start(adapter=adapter)
     await cluster.start()

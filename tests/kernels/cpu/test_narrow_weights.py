@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace_kernels.cpu import narrow_matmul
 from tailrace_kernels.cpu.backend import CpuBackend
 from tailrace_kernels.cpu.intrinsics.codes import Layout
 from tailrace_kernels.cpu.intrinsics.target import thread_count
-from tailrace_kernels.cpu.packed_weight import PackedWeight
+from tailrace_kernels.cpu.matmul import narrow_matmul
+from tailrace_kernels.cpu.matmul.packed_weight import PackedWeight
 from tailrace_kernels.experts import ExpertsShape, ExpertWeights, Routing
 from tailrace_kernels.linear import SILU, Epilogue, LinearShape
 from tailrace_kernels.verification.experts import check_experts

@@ -25,11 +25,11 @@ from support.groups import threaded_group
 from tailrace_kernels.cpu.backend import CpuBackend
 from tailrace_workers.distributed.communicator import Communicator
 from tailrace_workers.distributed.sharding import shard_of
-from tailrace_workers.execution import cache_size
 from tailrace_workers.execution.model_runner import ModelRunner
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.weights import SafetensorsWeights
 from tailrace_workers.protocol.messages import AddRequest, EngineCommands, Sampling, SchedulerStats
+from tailrace_workers.startup import cache_size
 
 SETTINGS = [
     {"prompt_logprobs": 1},

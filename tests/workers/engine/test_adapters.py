@@ -12,7 +12,7 @@ from support.commands import adding
 from support.engines import make_config, make_engine, run_requests
 from support.peft_adapters import described, save_adapter
 from tailrace_workers.models import lora
-from tailrace_workers.protocol.adapters import AdapterError
+from tailrace_workers.protocol.adapters.config import AdapterError
 from tailrace_workers.protocol.messages import AddRequest, Sampling
 
 SAMPLING = Sampling(7, temperature=1.0, logprobs=2)

@@ -20,12 +20,13 @@ from support.groups import threaded_group
 from tailrace_kernels.cpu.backend import CpuBackend
 from tailrace_kernels.gpu.backend import is_interpreted
 from tailrace_workers.distributed.parallel_state import ParallelState
-from tailrace_workers.execution import cache_size, step_buffer
+from tailrace_workers.execution import step_buffer
 from tailrace_workers.execution.graphs import Buckets, Graphs
 from tailrace_workers.execution.model_runner import ModelRunner
-from tailrace_workers.execution.startup import start_runner
 from tailrace_workers.protocol.messages import AddRequest, Sampling
 from tailrace_workers.scheduling.plan import PoolConfig, SchedulerConfig
+from tailrace_workers.startup import gpu_profile
+from tailrace_workers.startup.decoder import start_runner
 
 interpreted = pytest.mark.skipif(not is_interpreted(), reason="`make gpu-check` has real graphs")
 
@@ -177,14 +178,14 @@ def test_the_profile_measures_the_graphs_and_keeps_nothing_of_its_runner(tiny, m
     cuda.mem_get_info = lambda: (total - len(alive), total)
     cuda.graph = lambda *_, **__: contextlib.nullcontext()
     monkeypatch.setattr(torch, "cuda", cuda)
-    run_step = partial(cache_size.run_heaviest_step, max_length=16, vocab_size=TINY_VOCAB_SIZE)
+    run_step = partial(gpu_profile.run_heaviest_step, max_length=16, vocab_size=TINY_VOCAB_SIZE)
     gc.disable()
     try:
-        memory = cache_size.profile_gpu(make_runner, run_step, capture_graphs, free_at_start=total)
+        memory = gpu_profile.profile_gpu(make_runner, run_step, capture_graphs, free_at_start=total)
     finally:
         gc.enable()
     # Two sizes of decodes, of each head and of biases, and one mixed step.
-    assert memory == cache_size.GpuMemory(total, free=total, ours=0, step=7, graphs=9)
+    assert memory == gpu_profile.GpuMemory(total, free=total, ours=0, step=7, graphs=9)
 
 
 def test_what_outgrows_the_steps_buffer_travels_on_its_own(tiny, monkeypatch):

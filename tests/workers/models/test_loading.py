@@ -138,7 +138,7 @@ def test_weights_are_in_memory_once(tiny):
     code = """
 import pickle, psutil, sys
 from tailrace_workers.distributed.parallel_state import ParallelState
-from tailrace_workers.execution.startup import start_runner
+from tailrace_workers.startup.decoder import start_runner
 small, large = pickle.load(sys.stdin.buffer)
 start_runner(small, ParallelState(small))
 before = psutil.Process().memory_info().rss

@@ -17,7 +17,7 @@ from tailrace_workers.scheduling.cost import CostModel
 from tailrace_workers.scheduling.plan import AdapterReport, PoolConfig, SchedulerConfig
 from tailrace_workers.scheduling.scheduler import Scheduler
 
-A, B, C, D = ADAPTERS = [Adapter(name, None, digest=name * 64, rank=8) for name in "abcd"]
+A, B, C, D = ADAPTERS = [Adapter(name, None, digest=name * 64) for name in "abcd"]
 LOST_COPY = A._replace(source="lost")
 
 

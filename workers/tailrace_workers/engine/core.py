@@ -15,7 +15,6 @@ from tailrace_workers.engine.speculator import Speculator
 from tailrace_workers.engine.validation import validation_error
 from tailrace_workers.execution.launched_step import LaunchedStep
 from tailrace_workers.execution.sampler import GrammarMasks
-from tailrace_workers.execution.startup import start_runner
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.messages import (
     AddRequest,
@@ -31,6 +30,7 @@ from tailrace_workers.scheduling.scheduler import Scheduler
 from tailrace_workers.scheduling.sequence import finish_reason
 from tailrace_workers.speculation.choice import make_drafter
 from tailrace_workers.speculation.policy import DraftPolicy
+from tailrace_workers.startup.decoder import start_runner
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

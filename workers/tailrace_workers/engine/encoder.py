@@ -6,8 +6,6 @@ import time
 
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.engine.validation import validation_error
-from tailrace_workers.execution import hardware
-from tailrace_workers.execution.encoder_runner import EncoderRunner
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS, EngineConfig
 from tailrace_workers.protocol.messages import (
     AddChoices,
@@ -17,6 +15,8 @@ from tailrace_workers.protocol.messages import (
     StepOutputs,
 )
 from tailrace_workers.protocol.start_progress import StartProgress
+from tailrace_workers.startup import hardware
+from tailrace_workers.startup.encoder import start_encoder
 
 
 class EncoderEngine:
@@ -25,7 +25,7 @@ class EncoderEngine:
     def __init__(
         self, config: EngineConfig, parallel: ParallelState, progress: StartProgress
     ) -> None:
-        self._runner = EncoderRunner(config, parallel, progress)
+        self._runner = start_encoder(config, parallel, progress)
         self._vocab_size = config.shape.vocab_size
         self._token_budget = hardware.largest_token_budget(config, parallel.device)
         self._waiting: dict[int, AddChoices] = {}

@@ -9,10 +9,10 @@ from typing import NoReturn
 from tailrace_workers.distributed.connections import LeaderConnection
 from tailrace_workers.engine import process
 from tailrace_workers.execution.adapter_loader import AdapterLoader
-from tailrace_workers.execution.startup import start_runner
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.placement import Placement
 from tailrace_workers.protocol.start_progress import StartProgress
+from tailrace_workers.startup.decoder import start_runner
 
 logger = logging.getLogger(__name__)
 

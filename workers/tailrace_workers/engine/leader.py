@@ -8,7 +8,6 @@ from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.engine import process
 from tailrace_workers.engine.core import Engine
 from tailrace_workers.engine.encoder import EncoderEngine
-from tailrace_workers.execution.startup import final_failures
 from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.placement import Placement
 from tailrace_workers.protocol.start_progress import StartProgress
@@ -31,7 +30,6 @@ def start_engine(
             followers = FollowerConnections(config, placement, listener)
             parallel = followers.parallel
         if config.shape.encoder:
-            with final_failures():
-                return EncoderEngine(config, parallel, progress)
+            return EncoderEngine(config, parallel, progress)
         progress.begin("reading the vocabulary")
         return Engine(config, parallel, followers, progress)

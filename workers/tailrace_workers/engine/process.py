@@ -5,9 +5,9 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tailrace_workers.execution import startup
 from tailrace_workers.protocol.config import EngineConfig, InterruptedStartupError, StartupError
 from tailrace_workers.protocol.start_progress import StartProgress
+from tailrace_workers.startup import kernels
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 def prepare(config: EngineConfig, rank: int) -> None:
     """Does ahead what it can of a later start, without weights, cache or GPU. It never raises."""
     try:
-        startup.load_kernels_ahead(config, rank)
+        kernels.load_kernels_ahead(config, rank)
     except Exception:  # If the cause lasts, the start will report it.
         logger.debug("Rank %d could not prepare.", rank, exc_info=True)
     keep_collector_out_of_steps()

@@ -1,1 +1,1 @@
-"""One rank's part of a step: inputs, the forward pass and sampling, and how they are set up."""
+"""One rank's part of a step: inputs, the forward pass and sampling."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tailrace_workers.models.lora import ModelAdapters
-from tailrace_workers.protocol.adapters import AdapterError
+from tailrace_workers.protocol.adapters.config import AdapterError
 from tailrace_workers.scheduling.plan import AdapterLoad, AdapterReport
 
 logger = logging.getLogger(__name__)

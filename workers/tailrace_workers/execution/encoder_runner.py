@@ -1,61 +1,30 @@
-"""Loads an encoder, and turns whole inputs into pooled vectors."""
+"""Turns whole inputs into pooled vectors, with an encoder."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_kernels.backend import Recorder, Replay, WholeSequences
-from tailrace_kernels.verification.model import KernelUses
-from tailrace_workers.distributed.parallel_state import ParallelState
-from tailrace_workers.execution import hardware
-from tailrace_workers.execution.compile_log import logged_compiles
-from tailrace_workers.execution.start_record import StartRecord
-from tailrace_workers.execution.startup import launch_kernels
+from tailrace_kernels.backend import Backend, Recorder, Replay, WholeSequences
 from tailrace_workers.execution.transfer import upload
-from tailrace_workers.execution.weight_source import open_weights
 from tailrace_workers.models.encoder import Encoder, EncoderInputs
 from tailrace_workers.models.pooling_head import PoolingHead
-from tailrace_workers.protocol.config import EngineConfig
 from tailrace_workers.protocol.messages import AddChoices
-from tailrace_workers.protocol.start_progress import StartProgress
-
-logger = logging.getLogger(__name__)
+from tailrace_workers.protocol.model_shape import ModelShape
 
 
 class EncoderRunner:
     def __init__(
-        self, config: EngineConfig, parallel: ParallelState, progress: StartProgress
+        self, shape: ModelShape, model: Encoder, head: PoolingHead, backend: Backend
     ) -> None:
-        shape, device = config.shape, parallel.device
         assert shape.encoder and shape.pooling
+        self.backend = backend
         self._spec = shape.encoder
         self._pooling = shape.pooling.kind
-        progress.begin("opening the weights")
-        weights = open_weights(config, parallel.shard, device, on_read=progress.advance)
-        dtype = weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-        name = hardware.backend_name(config.kernel_backend, device)
-        uses = KernelUses(
-            shape.hidden_size, shape.vocab_size, scales=False, soft_caps=False, samples=False
-        )
-        progress.begin("loading the weights and the kernels", may_spin=device.type == "cuda")
-        with logged_compiles(name, progress.advance, False):
-            self.backend = hardware.make_backend(name, device, dtype, parallel.local_ranks, config)
-            self._model = Encoder(shape, self.backend, weights, uses)
-            self._head = PoolingHead(config, self.backend, weights, uses)
-            record = StartRecord(self.backend, config, dtype)
-            launch_kernels(self.backend, config, uses, compare=not record.get("kernels_checked"))
-            record.add(kernels_checked=1)
+        self._model = model
+        self._head = head
         self._recorded: tuple[EncoderInputs, Replay] | None = None
-        if isinstance(self.backend, Recorder) and not config.enforce_eager:
-            self._record(self.backend, config)
-        hardware.return_freed_memory()
-        kind = str(dtype).removeprefix("torch.")
-        logger.info(
-            "Loaded %s: %s weights on the %s backend (%s).", config.model, kind, name, device
-        )
 
     def run(self, requests: Sequence[AddChoices]) -> list[bytes]:
         lengths = [len(request.prompt_token_ids) for request in requests]
@@ -67,11 +36,9 @@ class EncoderRunner:
         in_backend = self.backend.progress() if isinstance(self.backend, Recorder) else 0
         return self._model.progress + in_backend
 
-    def _record(self, recorder: Recorder, config: EngineConfig) -> None:
-        budget = hardware.largest_token_budget(config, self.backend.device)
-        tokens = max(budget, config.max_model_len)
+    def record_forward(self, recorder: Recorder, tokens: int, max_length: int) -> None:
         token_ids, positions, segments = torch.zeros(3, tokens, dtype=torch.int32)
-        sequences = WholeSequences(torch.zeros(tokens + 1, dtype=torch.int32), config.max_model_len)
+        sequences = WholeSequences(torch.zeros(tokens + 1, dtype=torch.int32), max_length)
         inputs = EncoderInputs(token_ids, positions, segments, sequences)
         self._recorded = inputs, recorder.record(lambda _: self._model.forward(inputs))
 

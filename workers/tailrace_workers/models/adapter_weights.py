@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tailrace_kernels.lora import LoraMatrices
 from tailrace_workers.models.weights import FLOAT_TYPES
-from tailrace_workers.protocol.adapters import AdapterError, open_adapter
+from tailrace_workers.protocol.adapters.checkpoint import open_adapter
+from tailrace_workers.protocol.adapters.config import AdapterError
 from tailrace_workers.protocol.messages import Adapter
 from tailrace_workers.protocol.model_shape import ModelShape
 

@@ -76,8 +76,6 @@ class Adapter(NamedTuple):
     """The repository's commit."""
     digest: str
     """Of its weights and scales, in hex. Adapters with one digest are one adapter."""
-    rank: int
-    """The largest of its modules'."""
 
 
 class AddRequest(NamedTuple):

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tailrace_workers.execution.pool_sizes import PoolSizes, log_capacity
 from tailrace_workers.scheduling.plan import PoolConfig, SchedulerConfig
+from tailrace_workers.startup.pool_sizes import PoolSizes, log_capacity
 
 MIB, GIB = 2**20, 2**30
 FULL, STATES = PoolConfig(1), PoolConfig(1, holds_states=True)

@@ -6,6 +6,7 @@ neighbouring elements, and its values [8, head_size] pairs of neighbouring posit
 
 import numpy as np
 
+from tailrace_kernels.cpu.attention.kv_blocks import AttentionArgs, rotate_token
 from tailrace_kernels.cpu.dot_products import (
     COLUMNS,
 )
@@ -18,7 +19,6 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 )
 from tailrace_kernels.cpu.intrinsics.pairs import round_row
 from tailrace_kernels.cpu.intrinsics.vector import LANES
-from tailrace_kernels.cpu.kv_blocks import AttentionArgs, rotate_token
 from tailrace_kernels.cpu.operation import (
     Batch,
     Split,

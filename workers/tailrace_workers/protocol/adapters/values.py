@@ -4,7 +4,7 @@ import json
 import struct
 from typing import NamedTuple
 
-from tailrace_workers.protocol.adapter_config import AdapterError
+from tailrace_workers.protocol.adapters.config import AdapterError
 
 _HEADER_LENGTH = struct.Struct("<Q")
 _LIMIT = 2**15  # Kernels may hold them in float16.

@@ -1,4 +1,4 @@
-"""How much memory the KV cache gets."""
+"""Measures the GPU memory that the model, its heaviest step and its graphs take."""
 
 import math
 from collections.abc import Callable
@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tailrace_workers.execution import host_memory
+from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.execution.model_runner import ModelRunner
 from tailrace_workers.execution.sampler import GrammarMasks
-from tailrace_workers.protocol.config import EngineConfig, StartupError
 from tailrace_workers.protocol.messages import Sampling
 from tailrace_workers.scheduling.plan import (
     Chunk,
@@ -19,11 +18,10 @@ from tailrace_workers.scheduling.plan import (
     StepPlan,
     StepResult,
 )
+from tailrace_workers.startup.start_record import StartRecord
 
-_GIB = 2**30
-_CPU_CACHE_BYTES = 2 * _GIB
 _MAX_CONTEXT_BYTES = 2**30  # Of a process, outside torch's allocator.
-_ALLOCATOR_GAP_BYTES = _GIB // 4  # Steps of other sizes leave gaps that the heaviest does not.
+_MAX_RECORDED_GRAPH_SHARE = 0.15
 
 
 class GpuMemory(NamedTuple):
@@ -37,70 +35,6 @@ class GpuMemory(NamedTuple):
     """What all CUDA graphs take together: their pool, and the driver's own memory for them."""
     graph_set_up: int = 0
     """The part of `ours` that capturing them left behind, such as kernels' code."""
-
-
-def cache_bytes(
-    config: EngineConfig,
-    least: int,
-    gpu: GpuMemory | None,
-    local_group_ranks: int = 1,
-    lora_bytes: int = 0,
-) -> int:
-    """For one rank, once the weights are loaded. Those on a CPU share the default size.
-
-    `least` is what one block takes with the later pools, or else `num_gpu_blocks_override` blocks.
-    On a CPU, the adapters' `lora_bytes` are not yet paged in, so they do not show as used.
-    """
-    if config.num_gpu_blocks_override:
-        wanted = least
-    elif config.kv_cache_memory_bytes:
-        wanted = config.kv_cache_memory_bytes
-    elif gpu:
-        return _bytes_within(config.gpu_memory_utilization, least, gpu)
-    else:
-        wanted = _CPU_CACHE_BYTES // config.ranks
-    if wanted < least:
-        raise StartupError(
-            f"the KV cache has no room for one block, which needs {least} bytes in all; "
-            "raise kv_cache_memory_bytes"
-        )
-    if gpu:
-        _check_room(wanted, "this machine's", gpu.free - gpu.step - gpu.graphs)
-    else:
-        needed, reserved = wanted * local_group_ranks, lora_bytes * local_group_ranks
-        _check_room(needed, "this machine's", host_memory.machine_bytes(), reserved)
-        if (free := host_memory.container_free_bytes()) is not None:
-            _check_room(needed, "this container's", free, reserved)
-    return wanted
-
-
-def _check_room(wanted: int, whose: str, room: int, lora_bytes: int = 0) -> None:
-    if wanted <= room < wanted + lora_bytes:
-        raise StartupError(
-            f"a KV cache of {_gib(wanted)} and adapters of {_gib(lora_bytes)} exceed {whose} room "
-            f"for them, {_gib(room)}; lower max_loras, max_lora_rank or kv_cache_memory_bytes"
-        )
-    if wanted > room:
-        raise StartupError(
-            f"a KV cache of {_gib(wanted)} exceeds {whose} room for it, {_gib(room)}; "
-            "lower kv_cache_memory_bytes or num_gpu_blocks_override"
-        )
-
-
-def _bytes_within(utilization: float, least: int, gpu: GpuMemory) -> int:
-    allowed = int(gpu.total * utilization)
-    usable = min(allowed, gpu.ours + gpu.free)
-    step = gpu.step + gpu.graphs + _ALLOCATOR_GAP_BYTES
-    room = usable - gpu.ours - step
-    if room < least:
-        is_shared = usable < allowed
-        remedy = "stop other programs on the GPU" if is_shared else "raise gpu_memory_utilization"
-        raise StartupError(
-            f"no GPU memory is left for the KV cache: the model takes {_gib(gpu.ours)} and a step "
-            f"{_gib(step)}, of the {_gib(usable)} that it may use; "
-            f"{remedy}, or lower max_num_seqs or max_num_batched_tokens"
-        )
-    return room
 
 
 def profile_gpu(
@@ -129,6 +63,30 @@ def profile_gpu(
     if shares_gpu:  # What a neighbour has loaded meanwhile is not ours.
         ours = min(ours, torch.cuda.memory_reserved() + _MAX_CONTEXT_BYTES)
     return GpuMemory(total, free, ours, step, graphs, graph_set_up)
+
+
+def profile_with_record(
+    profile: Callable[..., GpuMemory],
+    capture_graphs: Callable[[ModelRunner], None],
+    record: StartRecord,
+    parallel: ParallelState,
+) -> tuple[GpuMemory, bool]:
+    """Also returns whether it had to capture the graphs to learn their memory."""
+    # It is put back once the graphs have fitted, so a wrong figure can fail only one start.
+    graph_bytes = record.take("graph_bytes")
+    # All ranks capture or none does, since graphs hold collectives.
+    all_know = parallel.min_over_ranks("graph bytes", int(graph_bytes is not None))
+    if graph_bytes is None or not all_know:
+        return profile(capture_graphs=capture_graphs), True
+    gpu = profile(capture_graphs=lambda _: None)
+    return gpu._replace(graphs=graph_bytes, graph_set_up=0), False
+
+
+def record_graph_bytes(gpu: GpuMemory, record: StartRecord) -> None:
+    """An implausible figure means that another program took memory meanwhile."""
+    graph_bytes = gpu.graphs + gpu.graph_set_up
+    if graph_bytes <= gpu.total * _MAX_RECORDED_GRAPH_SHARE:
+        record.add(graph_bytes=graph_bytes)
 
 
 def _free_bytes() -> int:
@@ -168,7 +126,3 @@ def heaviest_plan(config: SchedulerConfig, max_length: int) -> StepPlan:
         )
         budget -= count
     return plan
-
-
-def _gib(size: int) -> str:
-    return f"{size / _GIB:.2f} GiB"

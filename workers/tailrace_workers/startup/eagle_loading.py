@@ -7,13 +7,13 @@ import torch
 
 from tailrace_kernels.cache import AttentionShape, CacheShape
 from tailrace_kernels.verification.model import KernelUses
-from tailrace_workers.execution import cache_layout
 from tailrace_workers.models.decoder import Decoder
 from tailrace_workers.models.eagle import EagleModel
 from tailrace_workers.models.layers import ModelContext, VocabParallelEmbedding
 from tailrace_workers.models.weights import DummyWeights, SafetensorsWeights, Weights
 from tailrace_workers.protocol.config import EagleHead, EngineConfig, StartupError
 from tailrace_workers.protocol.model_shape import AttentionSpec
+from tailrace_workers.startup import cache_layout
 
 _RENAMES = (("midlayer.", "layers.0."),)
 _EMBEDDING = "embed_tokens.weight"

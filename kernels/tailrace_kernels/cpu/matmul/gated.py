@@ -12,9 +12,9 @@ from torch.nn import functional
 from tailrace_kernels.cpu.activation import ActivationArgs, gate_row
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, is_null
+from tailrace_kernels.cpu.matmul.strips import STRIP_WIDTH, Band, Strips, multiply_strips
 from tailrace_kernels.cpu.operation import Floats
 from tailrace_kernels.cpu.pointwise import add_row
-from tailrace_kernels.cpu.strips import STRIP_WIDTH, Band, Strips, multiply_strips
 from tailrace_kernels.linear import Activation
 
 _PAIR_WIDTH = 2 * STRIP_WIDTH

@@ -9,7 +9,13 @@ prefetches the same offset of a later block: the processor drops prefetches that
 
 from typing import NamedTuple
 
-from tailrace_kernels.cpu.attention_tile import (
+from tailrace_kernels.cpu.attention.kv_blocks import (
+    AttentionArgs,
+    KVHead,
+    block_offset,
+    locate_head,
+)
+from tailrace_kernels.cpu.attention.tile import (
     Piece,
     count_tiles,
     locate_piece,
@@ -29,7 +35,6 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 from tailrace_kernels.cpu.intrinsics.target import PANEL
 from tailrace_kernels.cpu.intrinsics.tile import Tile, accumulate, store_tile, zero_tile
 from tailrace_kernels.cpu.intrinsics.vector import LANES
-from tailrace_kernels.cpu.kv_blocks import AttentionArgs, KVHead, block_offset, locate_head
 from tailrace_kernels.cpu.operation import Batch, Split, Task, row_at, share, task_kernel, unpack
 from tailrace_kernels.cpu.pointwise import clear_row
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tailrace_kernels.cpu.attention_tile import (
+from tailrace_kernels.cpu.attention.kv_blocks import AttentionArgs
+from tailrace_kernels.cpu.attention.pair_blocks import RUN, RUN_PAIRS, run_index
+from tailrace_kernels.cpu.attention.tile import (
     Piece,
     count_tiles,
     locate_piece,
@@ -39,7 +41,6 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 )
 from tailrace_kernels.cpu.intrinsics.pairs import round_row
 from tailrace_kernels.cpu.intrinsics.vector import LANES
-from tailrace_kernels.cpu.kv_blocks import AttentionArgs
 from tailrace_kernels.cpu.operation import (
     Batch,
     Split,
@@ -49,7 +50,6 @@ from tailrace_kernels.cpu.operation import (
     task_kernel,
     unpack,
 )
-from tailrace_kernels.cpu.pair_blocks import RUN, RUN_PAIRS, run_index
 
 TILE_ROWS = BLOCK_ROWS
 

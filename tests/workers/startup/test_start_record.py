@@ -17,10 +17,11 @@ from support.engines import make_config, make_engine, run_one
 from tailrace import StartupError
 from tailrace_kernels.cpu.backend import CpuBackend
 from tailrace_kernels.reference.backend import ReferenceBackend
-from tailrace_workers.execution import start_record, startup
-from tailrace_workers.execution.cache_size import cache_bytes, profile_gpu
-from tailrace_workers.execution.start_record import StartRecord
 from tailrace_workers.protocol.messages import AddRequest, Sampling
+from tailrace_workers.startup import gpu_profile, start_record
+from tailrace_workers.startup.cache_size import cache_bytes
+from tailrace_workers.startup.gpu_profile import profile_gpu
+from tailrace_workers.startup.start_record import StartRecord
 
 CPU, GIB = torch.device("cpu"), 2**30
 
@@ -123,10 +124,10 @@ def test_the_memory_of_graphs_is_measured_once_and_free_memory_always(
             card.capture(runner)
             card.used += meanwhile
 
-        gpu, has_captured = startup._profile_gpu(profile, capture, record, parallel)
+        gpu, has_captured = gpu_profile.profile_with_record(profile, capture, record, parallel)
         assert has_captured == card.captures
         if not fails:
-            startup._record_graph_bytes(gpu, record)
+            gpu_profile.record_graph_bytes(gpu, record)
         return has_captured, cache_bytes(config, GIB, gpu) // GIB
 
     assert start(meanwhile=20 * GIB)[0]

@@ -5,10 +5,11 @@ import math
 
 import torch
 
-from tailrace_kernels.cpu import dot_products, float_matmul, narrow_matmul, pair_matmul
+from tailrace_kernels.cpu import dot_products
 from tailrace_kernels.cpu.intrinsics.codes import Layout
 from tailrace_kernels.cpu.intrinsics.memory import allocate
-from tailrace_kernels.cpu.strips import STRIP_WIDTH, Strips
+from tailrace_kernels.cpu.matmul import float_matmul, narrow_matmul, pair_matmul
+from tailrace_kernels.cpu.matmul.strips import STRIP_WIDTH, Strips
 from tailrace_kernels.weight import LinearWeight, QuantizedWeight, format_of
 
 

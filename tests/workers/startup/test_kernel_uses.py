@@ -7,8 +7,8 @@ from support.checkpoints import save_tiny
 from support.engines import make_config, run_one
 from tailrace_kernels.cpu import program
 from tailrace_workers.engine.core import Engine
-from tailrace_workers.execution.startup import load_kernels_ahead
 from tailrace_workers.protocol.messages import Sampling
+from tailrace_workers.startup.kernels import load_kernels_ahead
 from tiny_models import FAMILY_SAMPLES
 
 

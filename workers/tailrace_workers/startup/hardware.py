@@ -8,11 +8,11 @@ import torch
 from tailrace_kernels.backend import Backend
 from tailrace_kernels.reference.backend import ReferenceBackend
 from tailrace_workers.distributed.parallel_state import ParallelState
-from tailrace_workers.execution import cache_layout
-from tailrace_workers.execution.eagle_loading import attention_of
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS, EngineConfig, StartupError
 from tailrace_workers.scheduling.cost import cost_model
 from tailrace_workers.scheduling.plan import SchedulerConfig
+from tailrace_workers.startup import cache_layout
+from tailrace_workers.startup.eagle_loading import attention_of
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _triton_backend(
 
 
 def cpu_backend(dtype: torch.dtype, threads: int, config: EngineConfig) -> Backend:
-    from tailrace_kernels.cpu import pair_blocks
+    from tailrace_kernels.cpu.attention import pair_blocks
     from tailrace_kernels.cpu.backend import CpuBackend
     from tailrace_kernels.cpu.intrinsics import target
 

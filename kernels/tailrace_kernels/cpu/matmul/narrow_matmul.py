@@ -31,7 +31,7 @@ from tailrace_kernels.cpu.intrinsics.compiler import (
 from tailrace_kernels.cpu.intrinsics.memory import CACHE_LINE_BYTES, Pointer, at, prefetch
 from tailrace_kernels.cpu.intrinsics.target import PANEL, converts_float16
 from tailrace_kernels.cpu.intrinsics.tile import Tile, count_panels, store_tile, zero_tile, zeroed
-from tailrace_kernels.cpu.strips import (
+from tailrace_kernels.cpu.matmul.strips import (
     STRIP_PANELS,
     STRIP_WIDTH,
     TILE_ROWS,

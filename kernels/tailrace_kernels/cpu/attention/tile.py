@@ -6,10 +6,10 @@ A row is one query head of one token. A tile's rows share a KV head and a sequen
 import math
 from typing import NamedTuple
 
+from tailrace_kernels.cpu.attention.kv_blocks import AttentionArgs
 from tailrace_kernels.cpu.intrinsics import vector
 from tailrace_kernels.cpu.intrinsics.compiler import routine
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, is_null
-from tailrace_kernels.cpu.kv_blocks import AttentionArgs
 from tailrace_kernels.cpu.operation import Batch, block_table, row_at
 from tailrace_kernels.cpu.pointwise import clear_row, scale_row
 

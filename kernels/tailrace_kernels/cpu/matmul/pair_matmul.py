@@ -37,8 +37,8 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 from tailrace_kernels.cpu.intrinsics.pairs import STEP_INPUTS, add_both_rows, split_pairs
 from tailrace_kernels.cpu.intrinsics.tile import store_tile, zero_tile
 from tailrace_kernels.cpu.intrinsics.vector import LANES
+from tailrace_kernels.cpu.matmul.strips import MAX_BAND_ROWS, STRIP_WIDTH, Product, compile_matmul
 from tailrace_kernels.cpu.pointwise import clear_row, copy_row
-from tailrace_kernels.cpu.strips import MAX_BAND_ROWS, STRIP_WIDTH, Product, compile_matmul
 
 _STEP_WORDS = LANES * STRIP_WIDTH
 _STEP_BLOCKS = STEP_INPUTS // BLOCK_FEATURES

@@ -25,7 +25,7 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 )
 from tailrace_kernels.cpu.intrinsics.target import PANEL
 from tailrace_kernels.cpu.intrinsics.tile import Tile, accumulate, store_tile, zero_tile
-from tailrace_kernels.cpu.strips import (
+from tailrace_kernels.cpu.matmul.strips import (
     STRIP_PANELS,
     STRIP_WIDTH,
     TILE_ROWS,

@@ -13,19 +13,15 @@ from tailrace_kernels.cpu.backend import CpuBackend
 from tailrace_kernels.gpu import backend as triton_backend
 from tailrace_workers.distributed.device import choose_device
 from tailrace_workers.distributed.parallel_state import ParallelState
-from tailrace_workers.execution import host_memory
-from tailrace_workers.execution.cache_size import (
-    GpuMemory,
-    cache_bytes,
-    heaviest_plan,
-    run_heaviest_step,
-)
-from tailrace_workers.execution.hardware import scheduler_config
-from tailrace_workers.execution.startup import start_runner
 from tailrace_workers.models.layers import VocabParallelEmbedding
 from tailrace_workers.protocol import gpus as gpu_files
 from tailrace_workers.protocol.messages import Sampling
 from tailrace_workers.scheduling.plan import PoolConfig, SchedulerConfig
+from tailrace_workers.startup import host_memory
+from tailrace_workers.startup.cache_size import cache_bytes
+from tailrace_workers.startup.decoder import start_runner
+from tailrace_workers.startup.gpu_profile import GpuMemory, heaviest_plan, run_heaviest_step
+from tailrace_workers.startup.hardware import scheduler_config
 
 GIB, BLOCK = 2**30, 2**20
 GPU = GpuMemory(total=80 * GIB, free=63 * GIB, ours=16 * GIB, step=GIB, graphs=GIB)

@@ -11,17 +11,17 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from tailrace_workers.protocol import checkpoint_files
-from tailrace_workers.protocol.adapter_config import (
+from tailrace_workers.protocol.adapters.config import (
     CONFIG_FILE,
     AdapterConfig,
+    AdapterError,
     read_config,
     read_settings,
 )
-from tailrace_workers.protocol.adapter_config import AdapterError as AdapterError
-from tailrace_workers.protocol.adapter_targets import Target, adapter_targets
-from tailrace_workers.protocol.adapter_values import StoredTensor, check_values, stored_tensors
+from tailrace_workers.protocol.adapters.targets import Target, adapter_targets
+from tailrace_workers.protocol.adapters.values import StoredTensor, check_values, stored_tensors
 from tailrace_workers.protocol.config import StartupError, TransientStartupError
-from tailrace_workers.protocol.messages import Adapter as Adapter
+from tailrace_workers.protocol.messages import Adapter
 from tailrace_workers.protocol.model_shape import ModelShape, engine_name
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def describe_adapter(
             "not loaded.",
             *(source, len(files.unused), files.unused[0]),
         )
-    return Adapter(location, commit, digest, max(each.rank for each in files.modules.values()))
+    return Adapter(location, commit, digest)
 
 
 def open_adapter(

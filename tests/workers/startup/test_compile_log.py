@@ -8,8 +8,8 @@ import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tailrace_workers.execution import compile_log
-from tailrace_workers.execution.compile_log import logged_compiles
+from tailrace_workers.startup import compile_log
+from tailrace_workers.startup.compile_log import logged_compiles
 
 EMPTY_TRITON_KERNEL = "module { tt.func public @empty() { tt.return } }"
 

@@ -1,0 +1,1 @@
+"""LoRA adapters as the front end and the ranks both read them."""

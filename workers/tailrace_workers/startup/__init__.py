@@ -1,0 +1,1 @@
+"""From a configuration to a runner that is loaded, checked, sized and warm."""
