@@ -30,7 +30,8 @@ class _BFloatType(ir.Type):  # type: ignore[misc]
 
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_WORDS = ir.VectorType(ir.IntType(32), LANES)
+_WORD = ir.IntType(32)
+_WORDS = ir.VectorType(_WORD, LANES)
 _BFLOATS = ir.VectorType(_BFloatType(), 2 * LANES)
 
 
@@ -49,6 +50,25 @@ def round_row(values: Pointer, length: int, out: Pointer) -> None:
     for index in range(0, length, STEP_INPUTS):
         first, second = load(values, index, length, 0.0), load(values, index + LANES, length, 0.0)
         store(out, index // 2, index // 2 + LANES, _round_vectors(first, second))
+
+
+@intrinsic
+def set_halves(_: Any, pairs: Any, half: Any, values: Any) -> Any:
+    """Round `LANES` values into the first (0) or the second (1) numbers of as many pairs."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        target, source = (builder.bitcast(args[index], _WORDS.as_pointer()) for index in (0, 2))
+        floats = builder.bitcast(builder.load(source, align=4), _FLOATS)
+        halves = ir.VectorType(_BFloatType(), LANES)
+        rounded = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", halves, floats)
+        low = builder.zext(builder.bitcast(rounded, ir.VectorType(ir.IntType(16), LANES)), _WORDS)
+        shift = emit_splat(builder, builder.shl(builder.trunc(args[1], _WORD), _WORD(4)), LANES)
+        others = builder.and_(
+            builder.load(target, align=4), builder.lshr(_WORDS(0xFFFF0000), shift)
+        )
+        builder.store(builder.or_(others, builder.shl(low, shift)), target, align=4)
+
+    return types.void(pairs, types.intp, values), emit
 
 
 @intrinsic

@@ -42,7 +42,7 @@ from tailrace_kernels.cpu.pointwise import clear_row, copy_row
 
 _STEP_WORDS = LANES * STRIP_WIDTH
 _STEP_BLOCKS = STEP_INPUTS // BLOCK_FEATURES
-_CHUNK_INPUTS = 512  # A strip's weights for so many stay in the first cache.
+_CHUNK_INPUTS = 576  # A strip's weights for so many stay in the first cache.
 _CHUNK_WORDS = _CHUNK_INPUTS // 2 * STRIP_WIDTH
 _EDGE_FLOATS = MAX_BAND_ROWS * STRIP_WIDTH
 _NARROW_PREFETCH_BYTES = 6144
@@ -72,13 +72,15 @@ def compile_for(layout: Layout | None, arithmetic: str) -> CompiledFunction:
 def _pair_matmul(product: Product, layout: DType) -> None:
     unit, edge = Unit(product.dot_products, on_stack(1, np.int64)), on_stack(_EDGE_FLOATS, layout)
     unit.shape[0] = 0
-    in_features = product.band.in_features
+    all_steps = ceil_div(product.band.in_features, STEP_INPUTS)
+    most_steps = ceil_div(all_steps, ceil_div(all_steps, _CHUNK_INPUTS // STEP_INPUTS))
     for column in range(0, product.columns, STRIP_WIDTH):
         strip = at(product.strips, column // STRIP_WIDTH * product.strip_bytes)
-        for first in range(0, in_features, _CHUNK_INPUTS):
-            steps = ceil_div(min(in_features - first, _CHUNK_INPUTS), STEP_INPUTS)
-            chunk = at(cast_pointer(strip, layout), first // 2 * STRIP_WIDTH)
-            following = Upcoming(as_bytes(at(chunk, steps * _STEP_WORDS)), 4 * steps * _STEP_WORDS)
+        for step in range(0, all_steps, most_steps):
+            steps, first = min(all_steps - step, most_steps), step * STEP_INPUTS
+            chunk = at(cast_pointer(strip, layout), step * _STEP_WORDS)
+            ahead = as_bytes(at(chunk, most_steps * _STEP_WORDS))
+            following = Upcoming(ahead, 4 * steps * _STEP_WORDS)
             _multiply_chunk(unit, product, column, first, chunk, steps, edge, following)
 
 
