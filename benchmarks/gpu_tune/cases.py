@@ -20,7 +20,13 @@ from gpu_check.operations import (
 )
 from gpu_check.scale import Scale
 from tailrace_kernels.experts import ExpertWeights
-from tailrace_kernels.gpu import attention, experts, matmul, quantized_tilings, sampling
+from tailrace_kernels.gpu import (
+    attention,
+    experts,
+    matmul_tilings,
+    quantized_tilings,
+    sampling,
+)
 from tailrace_kernels.gpu.backend import TritonBackend
 from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.tilings import Key
@@ -83,7 +89,7 @@ class Case(ABC):
 
 @dataclass(frozen=True)
 class Matmul(Case):
-    case: matmul.MatmulCase
+    case: matmul_tilings.MatmulCase
 
     @property
     def entry(self) -> tuple[str, Key]:
@@ -94,7 +100,7 @@ class Matmul(Case):
         return self.case.batch_invariant
 
     def candidates(self, card: Card) -> Sequence[NamedTuple]:
-        return matmul.candidate_tilings(self.case, card.num_sms, card.shared_bytes)
+        return matmul_tilings.candidate_tilings(self.case, card.num_sms, card.shared_bytes)
 
     def verify(self, tiling: NamedTuple) -> None:
         """Under `batch_invariant`, this also compares its bits with those of other batch sizes."""
@@ -169,7 +175,7 @@ class Experts(Case):
             batches = cycle(noise(backend, 8, tokens, shape.hidden))
             return lambda: layer(rows := next(batches), rows)
 
-        is_smallest = self.case.tokens == matmul.BUCKETS[0]
+        is_smallest = self.case.tokens == matmul_tilings.BUCKETS[0]
         return [workload(self.case.tokens), *([workload(1)] if is_smallest else [])]
 
 
@@ -250,7 +256,12 @@ def _random_matrix(
 def cases_of(scale: Scale, dtype: torch.dtype, model: ModelShape, ranks: int) -> Iterator[Case]:
     """For the first of `ranks` tensor-parallel ranks. On a CPU, one case of each kernel."""
     uses, device = kernel_uses(model, ranks), scale.device
-    linears, buckets, modes, batches = uses.linears, matmul.BUCKETS, [False, True], _SAMPLING_ROWS
+    linears, buckets, modes, batches = (
+        uses.linears,
+        matmul_tilings.BUCKETS,
+        [False, True],
+        _SAMPLING_ROWS,
+    )
     decodes, prefills = ((1, 8192), (32, 2048), (256, 512)), ((16, 128), (1, 2048), (1, 8192))
     is_down_choices = [False, True]
     if device.type != "cuda":
@@ -259,7 +270,7 @@ def cases_of(scale: Scale, dtype: torch.dtype, model: ModelShape, ranks: int) ->
         is_down_choices = [True]
     for shape, tokens, mode in product(dict.fromkeys(linears), buckets, modes):
         kind = QuantizedMatmul if shape.format else Matmul
-        yield kind(device, dtype, matmul.MatmulCase(shape, dtype, tokens, mode))
+        yield kind(device, dtype, matmul_tilings.MatmulCase(shape, dtype, tokens, mode))
     for shape, is_down, tokens in product(dict.fromkeys(uses.experts), is_down_choices, buckets):
         yield Experts(
             device, dtype, experts.ExpertsCase(shape, is_down, dtype, tokens, Card.of(device))

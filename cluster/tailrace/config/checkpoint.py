@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.config.chat_settings import NO_CHAT_SETTINGS, ChatSettings
-from tailrace.config.engine_args import AsyncEngineArgs
+from tailrace.config.engine_args import AsyncEngineArgs, served_names
 from tailrace.config.generation import (
     eos_token_ids,
     read_generation_config,
@@ -104,25 +104,24 @@ def resolve(args: AsyncEngineArgs) -> Checkpoint:
             args.speculative_config, engine, lambda draft: resolve(draft).engine
         )
         engine = replace(engine, speculation=speculation)
-    names = args.served_model_name or args.model
-    served_names = [names] if isinstance(names, str) else names
+    names = served_names(args)
     return Checkpoint(
-        served_names=served_names,
+        served_names=names,
         engine=engine,
         defaults=sampling_defaults(args.model, generation),
         chat=ChatSettings.of(args),
         seed=args.seed,
         max_output_tokens=generation.get("max_new_tokens") if sets_output_limit(args) else None,
-        adapters=tuple(_pin_at_start(each, engine, served_names) for each in args.lora_modules),
+        adapters=tuple(_pin_at_start(each, engine, names) for each in args.lora_modules),
     )
 
 
-def pin_adapter(module: LoRAModule, engine: EngineConfig, served_names: list[str]) -> NamedAdapter:
+def pin_adapter(module: LoRAModule, engine: EngineConfig, base_names: list[str]) -> NamedAdapter:
     """Fetches and checks an adapter's files, which blocks. Raises AdapterError."""
     pinned = describe_adapter(
         module.path, engine.shape, engine.max_lora_rank, engine.model, module.revision
     )
-    parent = module.base_model_name if module.base_model_name in served_names else served_names[0]
+    parent = module.base_model_name if module.base_model_name in base_names else base_names[0]
     return NamedAdapter(module.name, module.path, parent, pinned)
 
 

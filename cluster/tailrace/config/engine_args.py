@@ -291,3 +291,9 @@ class AsyncEngineArgs(BaseModel):
                 "change with the batch; set kernel_backend to auto"
             )
         return self
+
+
+def served_names(args: AsyncEngineArgs) -> list[str]:
+    """The names that requests may give. Replies and metrics have the first."""
+    names = args.served_model_name or args.model
+    return [names] if isinstance(names, str) else names

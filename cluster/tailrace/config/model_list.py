@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tailrace.config import vllm_args
+from tailrace.config.engine_args import served_names
 from tailrace.config.server_args import ServerArgs
 
 MAX_MODELS = 256
@@ -28,8 +29,7 @@ class ModelArgs(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        names = self.args.served_model_name or self.args.model
-        return [names] if isinstance(names, str) else names
+        return served_names(self.args)
 
     @property
     def gpu_share(self) -> float:

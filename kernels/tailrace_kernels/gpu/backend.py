@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tailrace_kernels.cache import CacheDtypes, CacheShape, Rope
 from tailrace_kernels.experts import ExpertsShape, ExpertWeights, Routing
-from tailrace_kernels.gpu import encoder, matmul, pointwise, quantized_tilings
+from tailrace_kernels.gpu import encoder, matmul_tilings, pointwise, quantized_tilings
 from tailrace_kernels.gpu.cache import PagedCache
 from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.experts import GroupedExperts
 from tailrace_kernels.gpu.lora import TritonLora
-from tailrace_kernels.gpu.matmul import DenseLinear, MatmulTiling
+from tailrace_kernels.gpu.matmul import DenseLinear
+from tailrace_kernels.gpu.matmul_tilings import MatmulTiling
 from tailrace_kernels.gpu.packing import pack
 from tailrace_kernels.gpu.quantized_matmul import QuantizedLinear
 from tailrace_kernels.gpu.sampling import SamplingKernels
@@ -82,7 +83,9 @@ class TritonBackend:
         epilogue = epilogue.copied_to(self.device, dtype)
         if not isinstance(weight, QuantizedWeight):
             copy = weight.to(self.device, dtype, copy=True).contiguous()
-            tilings = matmul.choose_tilings(shape, dtype, invariant, self.tilings, card.num_sms)
+            tilings = matmul_tilings.choose_tilings(
+                shape, dtype, invariant, self.tilings, card.num_sms
+            )
             return partial(DenseLinear, copy, epilogue), tilings
         packed = pack(weight, LinearShape.of(weight, epilogue), dtype, self.device, card)
         cases = quantized_tilings.cases_by_bucket(shape, dtype, invariant, card)

@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace_kernels.experts import ExpertsShape, ExpertWeights
-from tailrace_kernels.gpu import matmul, quantized_tilings
+from tailrace_kernels.gpu import matmul_tilings, quantized_tilings
 from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.compiler import ceil_div, kernel, next_power_of_2
 from tailrace_kernels.gpu.grouped_matmul import GroupedLinear
-from tailrace_kernels.gpu.matmul import BUCKETS, MatmulCase, MatmulTiling
+from tailrace_kernels.gpu.matmul_tilings import BUCKETS, MatmulCase, MatmulTiling
 from tailrace_kernels.gpu.packing import pack
 from tailrace_kernels.gpu.quantized_tilings import QuantizedCase
 from tailrace_kernels.gpu.routing import Router
@@ -70,15 +70,17 @@ def default_tiling(case: ExpertsCase) -> MatmulTiling:
     if case.quantized:
         return quantized_tilings.default_tiling(case.quantized)
     if case.one_expert.tokens <= 32 and case.one_expert.suits_large_tiles:
-        return matmul.pipelined(case.one_expert, case.one_expert.tokens, block_n=64, block_k=64)
-    return matmul.default_tiling(case.one_expert, num_sms=1)
+        return matmul_tilings.pipelined(
+            case.one_expert, case.one_expert.tokens, block_n=64, block_k=64
+        )
+    return matmul_tilings.default_tiling(case.one_expert, num_sms=1)
 
 
 def candidate_tilings(case: ExpertsCase) -> list[MatmulTiling]:
     """The default first."""
     if case.quantized:
         return quantized_tilings.candidate_tilings(case.quantized)
-    others = matmul.candidate_tilings(case.one_expert, 1, case.card.shared_bytes)
+    others = matmul_tilings.candidate_tilings(case.one_expert, 1, case.card.shared_bytes)
     return list(dict.fromkeys([default_tiling(case), *others]))
 
 
@@ -136,7 +138,7 @@ class GroupedExperts(NamedTuple):
         out = rows.new_empty(tokens, hidden)
         if not tokens:
             return out
-        tiling = matmul.for_batch(self.tilings, tokens)
+        tiling = matmul_tilings.for_batch(self.tilings, tokens)
         assignment = self.router(router_rows)
         units = self.gate_up(rows, assignment, tiling.gate_up)
         _sum_experts[(tokens, ceil_div(hidden, _SUM_TILE))](

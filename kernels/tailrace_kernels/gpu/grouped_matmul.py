@@ -12,7 +12,8 @@ from torch import Tensor
 from tailrace_kernels.gpu import matmul
 from tailrace_kernels.gpu.activations import activation_arguments
 from tailrace_kernels.gpu.compiler import aligned, ceil_div, kernel, next_power_of_2, routine
-from tailrace_kernels.gpu.matmul import MatmulTiling, compute_tile
+from tailrace_kernels.gpu.matmul import compute_tile
+from tailrace_kernels.gpu.matmul_tilings import MatmulTiling
 from tailrace_kernels.gpu.packing import PackedWeight
 from tailrace_kernels.gpu.quantized_matmul import tile_arguments
 from tailrace_kernels.gpu.quantized_tile import finish, sum_products

@@ -12,10 +12,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tailrace_kernels.gpu import fp8, matmul
+from tailrace_kernels.gpu import fp8, matmul, matmul_tilings
 from tailrace_kernels.gpu.activations import activation_arguments
 from tailrace_kernels.gpu.compiler import aligned, ceil_div, kernel, routine
-from tailrace_kernels.gpu.matmul import CUBLAS, MatmulTiling
+from tailrace_kernels.gpu.matmul_tilings import CUBLAS, MatmulTiling
 from tailrace_kernels.gpu.packing import PackedWeight
 from tailrace_kernels.gpu.pointwise import gate
 from tailrace_kernels.gpu.quantized_tile import finish, panels_of, sum_products, weight_ids_of
@@ -44,7 +44,7 @@ class QuantizedLinear:
         self._arrivals = weight.row_scales.new_zeros(counters, dtype=torch.int32)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        tiling = matmul.for_batch(self._tilings, len(rows))
+        tiling = matmul_tilings.for_batch(self._tilings, len(rows))
         if tiling != CUBLAS:
             return self._launch(rows, tiling)
         if self._weight.layout.has_fp8_inputs:

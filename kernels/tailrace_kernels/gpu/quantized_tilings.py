@@ -8,7 +8,7 @@ import torch
 from tailrace_kernels.gpu import fp8
 from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.compiler import ceil_div
-from tailrace_kernels.gpu.matmul import BUCKETS, CUBLAS, MatmulCase, MatmulTiling
+from tailrace_kernels.gpu.matmul_tilings import BUCKETS, CUBLAS, MatmulCase, MatmulTiling
 from tailrace_kernels.gpu.packing import Layout
 from tailrace_kernels.gpu.tilings import Key, Tilings
 from tailrace_kernels.linear import LinearShape

@@ -34,7 +34,7 @@ raise SystemExit(pytest.main(["-q", "--noconftest", "-k", chosen, {tests!r}]))
 def test_matmul_compiles_to_full_width_avx512(tmp_path):
     code = """
 import torch
-from tailrace_kernels.cpu import float_matmul
+from tailrace_kernels.cpu.matmul import float_matmul
 float_matmul.compile_for(torch.bfloat16)
 print(*float_matmul._matmul_tile.inspect_asm().values())
 """

@@ -10,7 +10,7 @@ from tailrace_kernels.gpu.backend import TritonBackend
 from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.experts import ExpertsCase, ExpertsTiling
 from tailrace_kernels.gpu.grouped_matmul import GroupedLinear
-from tailrace_kernels.gpu.matmul import BUCKETS, MatmulTiling
+from tailrace_kernels.gpu.matmul_tilings import BUCKETS, MatmulTiling
 from tailrace_kernels.gpu.routing import Router
 from tailrace_kernels.gpu.tilings import Tilings
 from tailrace_kernels.linear import GELU_TANH, SILU, Activation

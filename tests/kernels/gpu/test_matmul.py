@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from support.checkpoints import DEVICE
-from tailrace_kernels.gpu import matmul
+from tailrace_kernels.gpu import matmul, matmul_tilings
 from tailrace_kernels.gpu.backend import TritonBackend
-from tailrace_kernels.gpu.matmul import BUCKETS, CUBLAS, MatmulCase, MatmulTiling
+from tailrace_kernels.gpu.matmul_tilings import BUCKETS, CUBLAS, MatmulCase, MatmulTiling
 from tailrace_kernels.gpu.tilings import Tilings
 from tailrace_kernels.linear import GELU_TANH, SILU, Activation, Epilogue, LinearShape
 from tailrace_kernels.verification.linear import check_linear
@@ -39,7 +39,7 @@ def test_no_candidate_changes_a_bit(activation):
     tilings = {
         tiling._replace(num_stages=2)
         for case in cases
-        for tiling in matmul.candidate_tilings(case, H100_SMS, H100_SHARED_BYTES)
+        for tiling in matmul_tilings.candidate_tilings(case, H100_SMS, H100_SHARED_BYTES)
     }
     assert len(tilings) > 10 and CUBLAS._replace(num_stages=2) not in tilings
     torch.manual_seed(0)
@@ -83,7 +83,9 @@ def chosen(shape, batch_invariant, table=None, dtype=torch.bfloat16):
         ("matmul", MatmulCase(shape, dtype, tokens, batch_invariant).key): tiling._asdict()
         for tokens, tiling in (table or {}).items()
     }
-    tilings = matmul.choose_tilings(shape, dtype, batch_invariant, Tilings(entries), H100_SMS)
+    tilings = matmul_tilings.choose_tilings(
+        shape, dtype, batch_invariant, Tilings(entries), H100_SMS
+    )
     return dict(zip(BUCKETS, tilings, strict=True))
 
 
@@ -101,5 +103,5 @@ def test_a_table_decides_either_way_but_cannot_break_invariance():
     invariant = chosen(GATE_UP, True, table)
     assert invariant[32] == measured and CUBLAS not in invariant.values()
     case = MatmulCase(DOWN, torch.bfloat16, 16, batch_invariant=False)
-    default, *others = matmul.candidate_tilings(case, H100_SMS, H100_SHARED_BYTES)
+    default, *others = matmul_tilings.candidate_tilings(case, H100_SMS, H100_SHARED_BYTES)
     assert default == CUBLAS and others and CUBLAS not in others

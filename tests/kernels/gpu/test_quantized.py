@@ -9,7 +9,7 @@ from tailrace_kernels.experts import ExpertsShape, Routing
 from tailrace_kernels.gpu import quantized_matmul, quantized_tilings
 from tailrace_kernels.gpu.backend import TritonBackend
 from tailrace_kernels.gpu.card import Card
-from tailrace_kernels.gpu.matmul import CUBLAS
+from tailrace_kernels.gpu.matmul_tilings import CUBLAS
 from tailrace_kernels.gpu.packing import pack
 from tailrace_kernels.linear import SILU, Epilogue, LinearShape
 from tailrace_kernels.verification.attention import AttentionUse, check_attention

@@ -18,12 +18,12 @@ def row_slices(rows: int) -> list[slice]:
 
 class Penalties:
     def __init__(
-        self, buffer: StepBuffer, max_num_seqs: int, vocab_size: int, device: torch.device
+        self, buffer: StepBuffer, max_rows: int, vocab_size: int, device: torch.device
     ) -> None:
         self._buffer = buffer
         self._vocab_size = vocab_size
         # Only the rows of sequences with penalties are written, so on a CPU others take no memory.
-        size = (max_num_seqs, vocab_size)
+        size = (max_rows, vocab_size)
         self._in_prompt = torch.empty(size, dtype=torch.bool, device=device)
         self._output_counts = torch.empty(size, dtype=torch.float32, device=device)
 

@@ -53,15 +53,15 @@ class Sampler:
         vocab_size: int,
     ) -> None:
         """Tokens go to `last_sampled`, which has a place for each `req_index` and a spare one."""
-        max_num_seqs, device = len(last_sampled) - 1, backend.device
+        max_rows, device = len(last_sampled) - 1, backend.device
         self._backend = backend
         self._buffer = buffer
         self._last_sampled = last_sampled
         self._graphs = graphs
         self._buckets = buckets
         self._vocab_size = vocab_size
-        self._settings = SamplingSettings(max_num_seqs, vocab_size)
-        self._penalties = Penalties(buffer, max_num_seqs, vocab_size, device)
+        self._settings = SamplingSettings(max_rows, vocab_size)
+        self._penalties = Penalties(buffer, max_rows, vocab_size, device)
         self._metadata: SamplingMetadata | None = None
         self._bits = upload(1 << np.arange(8), np.uint8, device)
         size = (max(buckets.rows, default=0), vocab_size)

@@ -47,8 +47,8 @@ class Biases(NamedTuple):
 class SamplingSettings:
     """`table` and `biases` are by `req_index`."""
 
-    def __init__(self, max_num_seqs: int, vocab_size: int) -> None:
-        self.table: NDArray[Any] = np.zeros(max_num_seqs, _COLUMNS)
+    def __init__(self, max_rows: int, vocab_size: int) -> None:
+        self.table: NDArray[Any] = np.zeros(max_rows, _COLUMNS)
         self.biases: dict[int, Biases] = {}
         self._vocab_size = vocab_size
         self._last_biases: Biases | None = None

@@ -17,7 +17,7 @@ from tailrace.batch.run.metrics import RunMetrics
 from tailrace.batch.run.remote import RemoteClient
 from tailrace.batch.run.runner import BatchRun, Send
 from tailrace.cli.run_batch.report import Report, log, plural
-from tailrace.config.engine_args import AsyncEngineArgs
+from tailrace.config.engine_args import AsyncEngineArgs, served_names
 from tailrace.frontend import embedded
 
 _REMOTE_CONCURRENCY = 512
@@ -58,7 +58,7 @@ def run_batch(options: RunOptions) -> int:
             model = card.root
             send = remote.send
         else:
-            name = _served_name(options.target)
+            name = served_names(options.target)[0]
             model = _model_identity(options.target)
         metrics = RunMetrics(registry, name)
         if not options.overwrite:
@@ -100,11 +100,6 @@ async def _execute(
 
 async def _no_engine(url: str, body: dict[str, Any]) -> ApiResponse:
     raise AssertionError("a run with nothing left to do has made a request")
-
-
-def _served_name(args: AsyncEngineArgs) -> str:
-    names = args.served_model_name or args.model
-    return names if isinstance(names, str) else names[0]
 
 
 def _model_identity(args: AsyncEngineArgs) -> str:
