@@ -116,3 +116,19 @@ def test_reading_shared_blocks_once_changes_no_bit(verifier, seed):
     rows = [torch.randn(count, width) for count in counts]
     alone = [attend([starts[n]], [counts[n]], tables[n, None], rows[n]) for n in range(25)]
     assert torch.equal(attend(starts, counts, tables, torch.cat(rows)), torch.cat(alone))
+
+
+def test_threads_that_cache_the_halves_of_one_pair_keep_both(verifier):
+    layer = AttentionShape(16, 16, 128)
+    cache = verifier.backend.kv_cache(
+        CacheShape((layer,), 16, 16), [1], [Rope(torch.rand(16, 128))]
+    )
+    table = torch.zeros(1, 1, dtype=torch.int32)
+
+    def attend(start, qkv):
+        return cache.begin_step(batch_of([start], [len(qkv)], table)).attend(0, qkv.clone())
+
+    steps = torch.randn(2, 6, layer.input_width)
+    alone = [torch.cat([attend(n, rows[n, None]) for n in range(6)]) for rows in steps]
+    for turn in range(5000):  # Two threads take three tokens each, and seldom meet.
+        assert torch.equal(attend(0, steps[turn % 2]), alone[turn % 2])

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from tailrace_workers.protocol.config import DEFAULT_MAX_NUM_SEQS
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 """Raise it with any change to a message: in a redeploy, a new router may meet an old leader."""
 
 SEQUENCE_IDS_PER_CONNECTION = 2**40

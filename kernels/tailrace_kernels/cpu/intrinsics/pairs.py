@@ -30,7 +30,7 @@ class _BFloatType(ir.Type):  # type: ignore[misc]
 
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_WORD = ir.IntType(32)
+_HALF, _WORD = ir.IntType(16), ir.IntType(32)
 _WORDS = ir.VectorType(_WORD, LANES)
 _BFLOATS = ir.VectorType(_BFloatType(), 2 * LANES)
 
@@ -54,19 +54,27 @@ def round_row(values: Pointer, length: int, out: Pointer) -> None:
 
 @intrinsic
 def set_halves(_: Any, pairs: Any, half: Any, values: Any) -> Any:
-    """Round `LANES` values into the first (0) or the second (1) numbers of as many pairs."""
+    """Round `LANES` values into the first (0) or the second (1) numbers of as many pairs.
+
+    The other halves are not written, since another thread may be setting them.
+    """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        target, source = (builder.bitcast(args[index], _WORDS.as_pointer()) for index in (0, 2))
-        floats = builder.bitcast(builder.load(source, align=4), _FLOATS)
-        halves = ir.VectorType(_BFloatType(), LANES)
-        rounded = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", halves, floats)
-        low = builder.zext(builder.bitcast(rounded, ir.VectorType(ir.IntType(16), LANES)), _WORDS)
-        shift = emit_splat(builder, builder.shl(builder.trunc(args[1], _WORD), _WORD(4)), LANES)
-        others = builder.and_(
-            builder.load(target, align=4), builder.lshr(_WORDS(0xFFFF0000), shift)
+        floats = builder.load(builder.bitcast(args[2], _FLOATS.as_pointer()), align=4)
+        name, lanes = "llvm.x86.avx512bf16.cvtneps2bf16.512", 2 * LANES
+        rounded = emit_call(builder, name, ir.VectorType(_BFloatType(), LANES), floats)
+        low = builder.zext(builder.bitcast(rounded, ir.VectorType(_HALF, LANES)), _WORDS)
+        both = builder.or_(low, builder.shl(low, _WORDS(16)))
+        every_other = builder.shl(_WORD(0x55555555), builder.trunc(args[1], _WORD))
+        emit_call(
+            builder,
+            f"llvm.masked.store.v{lanes}i16.p0",
+            ir.VoidType(),
+            builder.bitcast(both, ir.VectorType(_HALF, lanes)),
+            args[0],
+            _WORD(4),
+            builder.bitcast(every_other, ir.VectorType(ir.IntType(1), lanes)),
         )
-        builder.store(builder.or_(others, builder.shl(low, shift)), target, align=4)
 
     return types.void(pairs, types.intp, values), emit
 

@@ -42,7 +42,7 @@ from tailrace_kernels.cpu.pointwise import clear_row, copy_row
 
 _STEP_WORDS = LANES * STRIP_WIDTH
 _STEP_BLOCKS = STEP_INPUTS // BLOCK_FEATURES
-_CHUNK_INPUTS = 576  # A strip's weights for so many stay in the first cache.
+_CHUNK_INPUTS = 576  # A strip's weights for so many stay in a first cache of 48 KiB.
 _CHUNK_WORDS = _CHUNK_INPUTS // 2 * STRIP_WIDTH
 _EDGE_FLOATS = MAX_BAND_ROWS * STRIP_WIDTH
 _NARROW_PREFETCH_BYTES = 6144
