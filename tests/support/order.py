@@ -38,6 +38,10 @@ SLOW_FILES = [
     "cluster/test_pooling.py",
     "cluster/api/openai/test_generation.py",
     "cluster/api/openai/test_structured.py",
+    "workers/scheduling/test_scheduler.py",
+    "workers/execution/test_sampler.py",
+    "cluster/batch/jobs/test_jobs.py",
+    "cluster/api/openai/test_conversations.py",
     "cluster/api/test_fuzzing.py",
 ]
 
