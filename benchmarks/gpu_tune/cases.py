@@ -256,12 +256,8 @@ def _random_matrix(
 def cases_of(scale: Scale, dtype: torch.dtype, model: ModelShape, ranks: int) -> Iterator[Case]:
     """For the first of `ranks` tensor-parallel ranks. On a CPU, one case of each kernel."""
     uses, device = kernel_uses(model, ranks), scale.device
-    linears, buckets, modes, batches = (
-        uses.linears,
-        matmul_tilings.BUCKETS,
-        [False, True],
-        _SAMPLING_ROWS,
-    )
+    linears, buckets = uses.linears, matmul_tilings.BUCKETS
+    modes, batches = [False, True], _SAMPLING_ROWS
     decodes, prefills = ((1, 8192), (32, 2048), (256, 512)), ((16, 128), (1, 2048), (1, 8192))
     is_down_choices = [False, True]
     if device.type != "cuda":

@@ -41,17 +41,12 @@ _DTYPES_BY_RANGE = (torch.float32, torch.bfloat16, torch.float16)
 _WAITING = "waiting for the other ranks"
 
 
+@final_failures()
 def start_runner(
     config: EngineConfig, parallel: ParallelState, progress: StartProgress | None = None
 ) -> ModelRunner:
     """Every rank of a group calls this at once."""
-    with final_failures():
-        return _start_runner(config, parallel, progress or StartProgress())
-
-
-def _start_runner(
-    config: EngineConfig, parallel: ParallelState, progress: StartProgress
-) -> ModelRunner:
+    progress = progress or StartProgress()
     device = parallel.device
     on_gpu = device.type == "cuda"
     free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
