@@ -10,7 +10,14 @@ from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, on_stack
 from tailrace_kernels.cpu.intrinsics.target import HAS_AVX512
 from tailrace_kernels.cpu.intrinsics.tile import accumulate, store_tile, zero_tile
-from tailrace_kernels.cpu.intrinsics.vector import LANES, load, multiply, multiply_add, store
+from tailrace_kernels.cpu.intrinsics.vector import (
+    LANES,
+    load,
+    multiply,
+    multiply_add,
+    padded_stride,
+    store,
+)
 from tailrace_kernels.cpu.operation import (
     Floats,
     Ints,
@@ -142,8 +149,7 @@ def _copy_head(
     args: WholeAttentionArgs, first: int, stop: int, column: int, scratch: Pointer
 ) -> _Head:
     size = ceil_div(args.head_size, _TILE_WIDTH) * _TILE_WIDTH
-    # An odd number of cache lines, so that a column of keys does not fall into one cache set.
-    length = (ceil_div(stop - first, _TILE_WIDTH) * _TILE_VECTORS | 1) * LANES
+    length = padded_stride(ceil_div(stop - first, _TILE_WIDTH) * _TILE_WIDTH)
     values, queries = at(scratch, size * length), at(scratch, 2 * size * length)
     width = args.heads * args.head_size
     for index in range(args.head_size):

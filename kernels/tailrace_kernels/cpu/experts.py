@@ -12,7 +12,14 @@ from torch import Tensor
 
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, is_null
-from tailrace_kernels.cpu.intrinsics.vector import LANES, load, multiply_add, splat, store
+from tailrace_kernels.cpu.intrinsics.vector import (
+    LANES,
+    load,
+    multiply_add,
+    padded_stride,
+    splat,
+    store,
+)
 from tailrace_kernels.cpu.matmul.gated import PRODUCTS_WIDTH, Gating, multiply_gated
 from tailrace_kernels.cpu.matmul.packed_weight import PackedWeight
 from tailrace_kernels.cpu.matmul.rounding import as_pairs, pairs_stride
@@ -114,7 +121,7 @@ class CpuExperts:
 
         if self._gate_up.takes_pairs:
             rows = as_pairs(rows, hidden, executor)
-        gathered_stride, activated_stride = _padded(rows.shape[1]), _padded(units)
+        gathered_stride, activated_stride = padded_stride(rows.shape[1]), padded_stride(units)
         activated = executor.output(tokens, top_k * activated_stride)
         gate_up_args = _GateUpArgs(
             rows=rows,
@@ -198,11 +205,6 @@ class CpuExperts:
 
 def _as_floats(tensor: Tensor | None, default: Tensor | None = None) -> Tensor | None:
     return default if tensor is None else torch.empty(tensor.shape).copy_(tensor)
-
-
-def _padded(width: int) -> int:
-    """An odd number of cache lines, so that a tile's rows do not compete for one cache set."""
-    return (math.ceil(width / LANES) | 1) * LANES
 
 
 @task_kernel(Split.BY_PIECES)

@@ -34,7 +34,7 @@ from tailrace_kernels.cpu.intrinsics.memory import (
 )
 from tailrace_kernels.cpu.intrinsics.target import PANEL
 from tailrace_kernels.cpu.intrinsics.tile import Tile, accumulate, store_tile, zero_tile
-from tailrace_kernels.cpu.intrinsics.vector import LANES
+from tailrace_kernels.cpu.intrinsics.vector import LANES, padded_stride
 from tailrace_kernels.cpu.operation import Batch, Split, Task, row_at, share, task_kernel, unpack
 from tailrace_kernels.cpu.pointwise import clear_row
 
@@ -61,11 +61,8 @@ class _Context(NamedTuple):
 
 
 def scratch_stride(head_size: int, max_length: int) -> int:
-    """A row of scratch holds a query [head_size], its accumulator [head_size] and its scores.
-
-    It is an odd number of cache lines, so that a tile's rows do not compete for one cache set.
-    """
-    return (((2 * head_size + max_length) // LANES + 4) | 1) * LANES
+    """A row of scratch holds a query [head_size], its accumulator [head_size] and its scores."""
+    return padded_stride(2 * head_size + max_length + 4 * LANES)
 
 
 @task_kernel(Split.BY_PIECES)

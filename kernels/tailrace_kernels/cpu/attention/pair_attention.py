@@ -40,7 +40,7 @@ from tailrace_kernels.cpu.intrinsics.memory import (
     prefetch,
 )
 from tailrace_kernels.cpu.intrinsics.pairs import round_row
-from tailrace_kernels.cpu.intrinsics.vector import LANES
+from tailrace_kernels.cpu.intrinsics.vector import LANES, padded_stride
 from tailrace_kernels.cpu.operation import (
     Batch,
     Split,
@@ -59,7 +59,7 @@ _FEWEST_SHARED_RUNS = 4
 
 def scratch_stride(head_size: int, max_length: int) -> int:
     """A row has its query, its accumulator and its scores. One more row lists the runs."""
-    return (((2 * head_size + max_length + COLUMNS) // LANES + 4) | 1) * LANES
+    return padded_stride(2 * head_size + max_length + COLUMNS + 4 * LANES)
 
 
 class _Scratch(NamedTuple):

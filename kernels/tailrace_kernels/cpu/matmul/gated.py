@@ -12,6 +12,7 @@ from torch.nn import functional
 from tailrace_kernels.cpu.activation import ActivationArgs, gate_row
 from tailrace_kernels.cpu.intrinsics.compiler import ceil_div, routine
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at, is_null
+from tailrace_kernels.cpu.intrinsics.vector import padded_stride
 from tailrace_kernels.cpu.matmul.strips import STRIP_WIDTH, Band, Strips, multiply_strips
 from tailrace_kernels.cpu.operation import Floats
 from tailrace_kernels.cpu.pointwise import add_row
@@ -19,7 +20,7 @@ from tailrace_kernels.linear import Activation
 
 _PAIR_WIDTH = 2 * STRIP_WIDTH
 _PAIRS_AT_ONCE = 2  # A narrow weight's matmul wants four strips for one row.
-PRODUCTS_WIDTH = _PAIRS_AT_ONCE * _PAIR_WIDTH + 16  # An odd number of cache lines.
+PRODUCTS_WIDTH = padded_stride(_PAIRS_AT_ONCE * _PAIR_WIDTH)
 
 
 class Gating(NamedTuple):

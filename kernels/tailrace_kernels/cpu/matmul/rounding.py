@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tailrace_kernels.cpu.intrinsics.memory import Pointer, at
-from tailrace_kernels.cpu.intrinsics.pairs import STEP_INPUTS, round_row
-from tailrace_kernels.cpu.intrinsics.vector import LANES
+from tailrace_kernels.cpu.intrinsics.pairs import round_row
+from tailrace_kernels.cpu.intrinsics.vector import padded_stride
 from tailrace_kernels.cpu.operation import (
     Executor,
     Rows,
@@ -30,8 +30,8 @@ class _RoundArgs(NamedTuple):
 
 
 def pairs_stride(width: int) -> int:
-    """In words: an odd number of cache lines, so that a tile's rows are in different sets."""
-    return (math.ceil(width / STEP_INPUTS) | 1) * LANES
+    """In words, each of which holds two numbers."""
+    return padded_stride(math.ceil(width / 2))
 
 
 def as_pairs(rows: Tensor, width: int, executor: Executor, parts: int = 1) -> Tensor:
