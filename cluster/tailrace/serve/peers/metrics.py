@@ -29,19 +29,26 @@ class ClusterMetrics:
         self._inherited = without_gauges(self._load(folder.slot))
         self._write([])
         self._saving, self._reading = asyncio.Lock(), asyncio.Lock()
+        self._next_reading: asyncio.Task[Merged] | None = None
 
     async def save(self) -> None:
         """A cancelled save still ends before the next begins."""
         await asyncio.shield(self._save())
 
     async def read(self) -> Merged:
-        async with self._reading:  # So that many scrapes cannot crowd streams out.
-            self._folder.refresh()
-            await asyncio.gather(self.save(), *map(self._calls.ask_to_save, self._folder.others))
-            return await asyncio.to_thread(self._merge, {self._folder.slot, *self._folder.others})
+        """All scrapes that arrive during one reading share the next, however slow a router is."""
+        self._next_reading = self._next_reading or asyncio.create_task(self._read())
+        return await asyncio.shield(self._next_reading)
 
     async def read_if_first(self) -> Merged | None:
         return await self.read() if self._folder.is_first else None
+
+    async def _read(self) -> Merged:
+        async with self._reading:
+            self._next_reading = None
+            self._folder.refresh()
+            await asyncio.gather(self.save(), *map(self._calls.ask_to_save, self._folder.others))
+            return await asyncio.to_thread(self._merge, {self._folder.slot, *self._folder.others})
 
     async def _save(self) -> None:
         async with self._saving:
