@@ -158,7 +158,6 @@ def test_abandoned_grammars_block_no_other_and_compile_at_most_once(monkeypatch)
         return [request.sequence_id for request, _ in compiler.take_finished()]
 
     monkeypatch.setattr(grammar_compiler, "_compile", compile_)
-    monkeypatch.setattr(grammar_compiler, "_load_vocabulary", lambda config: None)
     compiler = grammar_compiler.GrammarCompiler(None)
     try:
         add(0, "slow 0")

@@ -10,7 +10,7 @@ import numpy as np
 from tailrace_workers.distributed.parallel_state import ParallelState
 from tailrace_workers.engine.adapter_reports import AdapterReports
 from tailrace_workers.engine.constraints import Constraints
-from tailrace_workers.engine.grammar_compiler import GrammarCompiler
+from tailrace_workers.engine.grammar_compiler import GrammarCompiler, load_vocabulary
 from tailrace_workers.engine.speculator import Speculator
 from tailrace_workers.engine.validation import validation_error
 from tailrace_workers.execution.launched_step import LaunchedStep
@@ -57,17 +57,20 @@ class Engine:
         parallel: ParallelState | None = None,
         followers: Followers | None = None,
         progress: StartProgress | None = None,
+        is_draft: bool = False,
     ) -> None:
         parallel = parallel or ParallelState(config)
         self._vocab_size = config.shape.vocab_size
-        self._compiler = GrammarCompiler(config)
+        writes_text = not (is_draft or config.shape.pooling)
+        vocabulary = load_vocabulary(config) if writes_text else "this model writes no text"
+        self._compiler = GrammarCompiler(vocabulary)
         self._constraints = Constraints(self._vocab_size)
         # The draft model comes first, so that the target's cache takes what memory is left.
         draft_config = config.speculation.draft_model if config.speculation else None
         draft_engine = None
         if draft_config:
             alone = parallel.alone(draft_config)
-            draft_engine = Engine(draft_config, alone, progress=progress)
+            draft_engine = Engine(draft_config, alone, progress=progress, is_draft=True)
         self._runner = start_runner(config, parallel, progress)
         self._scheduler = Scheduler(self._runner.config)
         self._speculator = None

@@ -31,15 +31,8 @@ class _Compilation(NamedTuple):
 class GrammarCompiler:
     """Holds each request until its grammar has compiled. Its length counts those requests."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        vocabulary: LLTokenizer | str
-        try:
-            # Not on first use: llguidance holds the GIL meanwhile, which would pause every stream.
-            vocabulary = _load_vocabulary(config)
-        except TransientStartupError:
-            raise
-        except Exception as error:
-            vocabulary = f"structured output is not available for this model: {error}"
+    def __init__(self, vocabulary: "LLTokenizer | str") -> None:
+        """In place of a vocabulary, a string says why there is none."""
         self._vocabulary = vocabulary
         # Those that no request waits for, oldest first. Some may still be compiling.
         self._cache: dict[str, Future[LLMatcher]] = {}
@@ -99,7 +92,17 @@ def matcher_error(matcher: "LLMatcher") -> str | None:
     return f"the grammar failed: {cause}"
 
 
-def _load_vocabulary(config: EngineConfig) -> "LLTokenizer":
+def load_vocabulary(config: EngineConfig) -> "LLTokenizer | str":
+    """Not on first use: llguidance holds the GIL meanwhile, which would pause every stream."""
+    try:
+        return _read_vocabulary(config)
+    except TransientStartupError:
+        raise
+    except Exception as error:
+        return f"structured output is not available for this model: {error}"
+
+
+def _read_vocabulary(config: EngineConfig) -> "LLTokenizer":
     from llguidance import LLTokenizer
 
     path = fetch_optional(*config.tokenizer_source, "tokenizer.json")
@@ -115,7 +118,6 @@ def _load_vocabulary(config: EngineConfig) -> "LLTokenizer":
 
 
 def _compile(vocabulary: "LLTokenizer | str", grammar: str) -> "LLMatcher":
-    """In place of a vocabulary, a string says why there is none."""
     if isinstance(vocabulary, str):
         raise GrammarError(vocabulary)
     from llguidance import LLMatcher

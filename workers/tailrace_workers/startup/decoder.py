@@ -29,11 +29,11 @@ from tailrace_workers.startup import (
 )
 from tailrace_workers.startup.compile_log import logged_compiles
 from tailrace_workers.startup.failures import final_failures
-from tailrace_workers.startup.kernels import launch_kernels
+from tailrace_workers.startup.kernels import prepare_kernels
 from tailrace_workers.startup.pool_sizes import PoolSizes, log_capacity
 from tailrace_workers.startup.start_record import StartRecord
 from tailrace_workers.startup.summary import log_summary
-from tailrace_workers.startup.weight_source import open_weights
+from tailrace_workers.startup.weight_source import model_dtype, open_weights
 
 logger = logging.getLogger(__name__)
 
@@ -91,12 +91,7 @@ def start_runner(
         all_uses.append(head_uses)
     with compiles():
         record = StartRecord(backend, config, dtype, parallel.rank, parallel.local_ranks)
-        is_checked = bool(record.get("kernels_checked"))
-        phase = "loading the kernels" if is_checked else "checking the kernels"
-        progress.begin(phase, may_spin=on_gpu)
-        for each in all_uses:
-            launch_kernels(backend, config, each, compare=not is_checked)
-        record.add(kernels_checked=1)
+        prepare_kernels(backend, config, all_uses, record, progress)
     progress.begin(_WAITING, may_spin=True)
     parallel.barrier("loaded")  # So that no rank is inside a collective when another fails.
 
@@ -184,11 +179,8 @@ def _allocate_adapters(adapters: ModelAdapters, backend: Backend, parallel: Para
 
 
 def _choose_dtype(config: EngineConfig, weights: Weights, parallel: ParallelState) -> torch.dtype:
-    if config.dtype != "auto":
-        named: torch.dtype = getattr(torch, config.dtype)
-        return named
     # Each stage has seen only its own shards, and all must send and receive one type.
-    own = _DTYPES_BY_RANGE.index(weights.dtype)
+    own = _DTYPES_BY_RANGE.index(model_dtype(config, weights))
     return _DTYPES_BY_RANGE[parallel.min_over_ranks("dtype", own)]
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 
 import torch
 
@@ -38,7 +39,8 @@ def make_backend(
     name: str, device: torch.device, dtype: torch.dtype, local_ranks: int, config: EngineConfig
 ) -> Backend:
     """Each backend is imported only when chosen, so that none needs another's compiler."""
-    torch.set_num_threads(max(torch.get_num_threads() // local_ranks, 1))
+    own_cores = max(len(os.sched_getaffinity(0)) // local_ranks, 1)
+    torch.set_num_threads(min(torch.get_num_threads(), own_cores))
     fp8_cache = config.kv_cache_dtype == "fp8"
     if name == "reference":
         return ReferenceBackend(device, dtype, config.shape.has_experts, fp8_cache)

@@ -1,5 +1,6 @@
 """Launches a model's kernels before it serves."""
 
+from collections.abc import Sequence
 from importlib import import_module
 
 import torch
@@ -11,11 +12,29 @@ from tailrace_kernels.verification.model import KernelMismatchError, KernelUses,
 from tailrace_kernels.verification.verifier import Verifier
 from tailrace_workers.distributed.sharding import shard_of
 from tailrace_workers.protocol.config import EngineConfig, StartupError
+from tailrace_workers.protocol.start_progress import StartProgress
 from tailrace_workers.startup import hardware, kernel_uses
-from tailrace_workers.startup.weight_source import open_weights
+from tailrace_workers.startup.start_record import StartRecord
+from tailrace_workers.startup.weight_source import model_dtype, open_weights
 
 
-def launch_kernels(backend: Backend, config: EngineConfig, uses: KernelUses, compare: bool) -> None:
+def prepare_kernels(
+    backend: Backend,
+    config: EngineConfig,
+    all_uses: Sequence[KernelUses],
+    record: StartRecord,
+    progress: StartProgress,
+) -> None:
+    """They are compared with the reference, unless an identical start has done so."""
+    is_checked = bool(record.get("kernels_checked"))
+    phase = "loading the kernels" if is_checked else "checking the kernels"
+    progress.begin(phase, may_spin=backend.device.type == "cuda")
+    for uses in all_uses:
+        _launch(backend, config, uses, compare=not is_checked)
+    record.add(kernels_checked=1)
+
+
+def _launch(backend: Backend, config: EngineConfig, uses: KernelUses, compare: bool) -> None:
     """Every variant, so that none is compiled or loaded while serving."""
     if backend.name == "reference":
         return
@@ -37,13 +56,11 @@ def load_kernels_ahead(config: EngineConfig, rank: int) -> None:
         import_module("tailrace_kernels.gpu.backend")
     elif backend_name == "cpu":
         shard = shard_of(config, rank)
-        dtype = open_weights(config, shard, device, on_read=lambda: None).dtype
-        if config.dtype != "auto":
-            dtype = getattr(torch, config.dtype)
+        dtype = model_dtype(config, open_weights(config, shard, device, on_read=lambda: None))
         # The group is serving on these cores.
         backend = hardware.cpu_backend(dtype, threads=1, config=config)
         uses = kernel_uses.with_small_layers(config.shape, shard.layers)
         if config.max_loras:
             uses.lora = LoraShape((LoraLayer(inputs=1, widths=(1,)),), slots=1, max_rank=1)
             uses.gates.append((1, SILU))
-        launch_kernels(backend, config, uses, compare=False)
+        _launch(backend, config, uses, compare=False)

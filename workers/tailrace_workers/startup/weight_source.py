@@ -37,3 +37,8 @@ def open_weights(
         )
         weights = QuantizedCheckpoint(files, stored_as) if stored_as else files
     return NarrowedWeights(weights, config.quantization) if config.quantization else weights
+
+
+def model_dtype(config: EngineConfig, weights: Weights) -> torch.dtype:
+    dtype: torch.dtype = weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    return dtype
