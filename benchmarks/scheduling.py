@@ -3,6 +3,7 @@
 All of the leader's own code runs, but replaying a graph does nothing.
 """
 
+import dataclasses
 import itertools
 import socket
 import statistics
@@ -11,6 +12,8 @@ from types import SimpleNamespace
 
 import torch
 
+from gpu_check.shapes import TINY
+from tailrace_kernels.gpu.backend import TritonBackend
 from tailrace_workers.engine.front_end import FrontEndConnection
 from tailrace_workers.engine.process import keep_collector_out_of_steps
 from tailrace_workers.execution.model_runner import ModelRunner
@@ -24,10 +27,9 @@ WARM_STEPS, STEPS = 140, 320
 
 
 def runner_without_model(config, max_length, vocab_size=8):
-    model = SimpleNamespace(shape=SimpleNamespace(vocab_size=vocab_size), output_width=8)
-    backend = SimpleNamespace(
-        is_asynchronous=True, device=torch.device("cpu"), activation_dtype=torch.float16
-    )
+    shape = dataclasses.replace(TINY, vocab_size=vocab_size)
+    model = SimpleNamespace(shape=shape, output_width=8, adapters=None)
+    backend = TritonBackend(torch.device("cpu"), torch.float16)
     parallel = SimpleNamespace(
         is_leader=True,
         is_first_stage=True,
