@@ -30,8 +30,8 @@ def main() -> None:
         if unknown := set(options.sections) - set(known):
             parser.error(f"unknown sections {sorted(unknown)}; there are {list(known)}")
         rows = [["Check", "Result", "Figure or cause"], ["---"] * 3]
-        for name in options.sections or known:
-            rows += sections.run_section(name, known[name], deadline, scale.processes())
+        chosen = {name: known[name] for name in options.sections or known}
+        rows += sections.run_sections(chosen, deadline, scale.processes())
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     print(f"{machine}\n")
     for row in rows:

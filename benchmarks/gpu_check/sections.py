@@ -11,9 +11,10 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import groupby
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +48,7 @@ class Section(NamedTuple):
     parts: list[Part]
     """Each has its own process."""
     is_parallel: bool = False
+    """It times nothing, so its parts can run beside each other and those of alike sections."""
     skip_below_seconds: float | None = None
     """For one that only compares speeds: with less time left, it is skipped and not failed."""
     skip_reason: str | None = None
@@ -59,9 +61,9 @@ def by_name(scale: Scale, folder: Path) -> dict[str, Section]:
         "families": Section(families.parts(scale), is_parallel=True),
         "formats": Section(formats.parts(scale), is_parallel=True),
     }
-    for check in (correctness.engine, invariance.invariance, groups.group, speed.sampling):
-        sections[check.__name__] = Section([partial(check, scale)])
-    sections["speculation"] = Section([partial(speculation.speculation, scale)])
+    for check in (correctness.engine, invariance.invariance, speculation.speculation, groups.group):
+        sections[check.__name__] = Section([partial(check, scale)], is_parallel=True)
+    sections["sampling"] = Section([partial(speed.sampling, scale)])
     starts = restart.first_start, restart.second_start
     sections["restart"] = Section([partial(start, scale, folder) for start in starts])
     for model, shape in scale.mixtures.items():
@@ -87,20 +89,29 @@ def by_name(scale: Scale, folder: Path) -> dict[str, Section]:
     return sections
 
 
-def run_section(name: str, section: Section, deadline: float, processes: int) -> list[list[str]]:
+def run_sections(
+    sections: Mapping[str, Section], deadline: float, processes: int
+) -> Iterator[list[str]]:
+    for is_parallel, alike in groupby(sections.items(), key=lambda item: item[1].is_parallel):
+        with ThreadPoolExecutor(processes if is_parallel else 1) as pool:
+            runs = [
+                pool.submit(_run_part, name, section, part, deadline)
+                for name, section in alike
+                for part in section.parts
+            ]
+            for run in runs:
+                yield from run.result()
+
+
+def _run_part(name: str, section: Section, part: Part, deadline: float) -> list[list[str]]:
     began = time.monotonic()
     if section.skip_reason:
         return [[name, "skipped", section.skip_reason]]
     if section.skip_below_seconds and deadline - began < section.skip_below_seconds:
         return [[name, "skipped", f"too little time was left: make gpu-check GPU_CHECK={name}"]]
-
-    def run(part: Part) -> list[list[str]]:
-        return run_apart(name, part, min(deadline - time.monotonic(), _PART_SECONDS))
-
-    print(f"Running {name}", file=sys.stderr, flush=True)
-    with ThreadPoolExecutor(processes if section.is_parallel else 1) as pool:
-        rows = [row for rows in pool.map(run, section.parts) for row in rows]
-    print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
+    rows = run_apart(name, part, min(deadline - began, _PART_SECONDS))
+    lines = [f"{name}, after {time.monotonic() - began:.0f} s:", *map("  ".join, rows)]
+    print("\n  ".join(lines), file=sys.stderr, flush=True)
     return rows
 
 

@@ -1,5 +1,6 @@
 """Clocks for work on the device."""
 
+import math
 import re
 import time
 from collections.abc import Callable
@@ -11,6 +12,9 @@ import torch
 from gpu_check.scale import Scale
 from tailrace_workers.execution.graphs import Graphs
 from tailrace_workers.protocol.start_progress import StartProgress
+
+_GRAPH_SECONDS = 0.004  # The host's part of a replay is then under 1%.
+_MAX_REPEATS = 40
 
 
 def seconds(scale: Scale, work: Callable[[], object]) -> float:
@@ -26,11 +30,12 @@ def device_seconds(scale: Scale, work: Callable[[], object]) -> float:
     if scale.device.type != "cuda":
         return seconds(scale, work)
     work()
-    graph, repeats = torch.cuda.CUDAGraph(), 20
+    repeats = min(math.ceil(_GRAPH_SECONDS / seconds(scale, work)), _MAX_REPEATS)
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(repeats):
             work()
-    return min(seconds(scale, graph.replay) for _ in range(5)) / repeats
+    return min(seconds(scale, graph.replay) for _ in range(3)) / repeats
 
 
 def one_phase_a_line(progress: StartProgress) -> str:

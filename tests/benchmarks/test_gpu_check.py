@@ -68,8 +68,8 @@ def test_a_limit_per_row_begins_anew_after_a_row(tmp_path, monkeypatch, per_row,
 def test_parts_that_run_at_once_all_report_their_own_status():
     parts = [partial(list, [(str(index), str)]) for index in range(16)]
     section = sections.Section(parts, is_parallel=True)
-    rows = sections.run_section("section", section, time.monotonic() + 120, processes=8)
-    assert rows == [[str(index), "ok", ""] for index in range(16)]
+    rows = sections.run_sections({"section": section}, time.monotonic() + 120, processes=8)
+    assert list(rows) == [[str(index), "ok", ""] for index in range(16)]
 
 
 def test_the_limits_of_an_h100():
@@ -88,8 +88,8 @@ def test_a_mixture_reads_only_the_experts_that_its_tokens_choose():
 def test_a_model_that_the_gpu_cannot_hold_is_skipped(tmp_path, monkeypatch):
     monkeypatch.setattr(Scale, "memory_bytes", lambda _: 40 * 2**30)
     section = sections.by_name(SMALL._replace(mixtures={"30B": QWEN3_30B}), tmp_path)["serving-30B"]
-    rows = sections.run_section("it", section, time.monotonic() + 120, processes=1)
-    assert rows == [["it", "skipped", "its weights take 57 GiB"]]
+    rows = sections.run_sections({"it": section}, time.monotonic() + 120, processes=1)
+    assert list(rows) == [["it", "skipped", "its weights take 57 GiB"]]
 
 
 def test_every_named_shape_gives_a_ranks_kernels():
