@@ -2,7 +2,8 @@ PYTHON ?= python3
 CONFIG ?= configs/llama.yaml
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Tests start hundreds of processes, and each would otherwise compile the source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 .PHONY: install serve test test-fast lint gpu-check gpu-tune constraints

@@ -89,14 +89,14 @@ class Server:
     def _launch(self, command):
         with (self.home / "log").open("a") as log:
             return subprocess.Popen(
-                command,
+                # A shell's background jobs inherit an ignored SIGINT. `preexec_fn` would need a
+                # fork, which fails if earlier tests have left this process large KV caches.
+                ["env", "--default-signal=INT", *command],
                 cwd=self.home,
                 env=self._environment,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                # A shell's background jobs inherit an ignored SIGINT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property

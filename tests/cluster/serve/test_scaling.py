@@ -32,11 +32,12 @@ def site(tmp_path_factory):
     (wheel,) = site.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(site)
     ours, theirs = ROOT / "kernels/tailrace_kernels/cpu", site / "tailrace_kernels/cpu"
-    (theirs / "__pycache__").mkdir()
-    for compiled in ours.glob("__pycache__/*.nb?"):
-        shutil.copy(compiled, theirs / "__pycache__")
-    for source in ours.glob("*.py"):
-        shutil.copystat(source, theirs / source.name)  # Numba's cache goes by their times.
+    for compiled in ours.rglob("*.nb?"):
+        copy = theirs / compiled.relative_to(ours)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(compiled, copy)
+    for source in ours.rglob("*.py"):
+        shutil.copystat(source, theirs / source.relative_to(ours))  # Numba's cache goes by times.
     return site
 
 
