@@ -55,15 +55,16 @@ class Section(NamedTuple):
 
 
 def by_name(scale: Scale, folder: Path) -> dict[str, Section]:
-    """In order. `kernels` compiles on many cores, and leaves the others Triton's cache."""
+    """In order. `kernels` compiles on many cores, and leaves the timed ones Triton's cache."""
     sections = {
         "kernels": Section(kernels.parts(scale), is_parallel=True),
         "families": Section(families.parts(scale), is_parallel=True),
         "formats": Section(formats.parts(scale), is_parallel=True),
     }
-    for check in (correctness.engine, invariance.invariance, speculation.speculation, groups.group):
+    for check in (correctness.engine, speculation.speculation, groups.group):
         sections[check.__name__] = Section([partial(check, scale)], is_parallel=True)
-    sections["sampling"] = Section([partial(speed.sampling, scale)])
+    for check in (invariance.invariance, speed.sampling):  # The first takes much memory.
+        sections[check.__name__] = Section([partial(check, scale)])
     starts = restart.first_start, restart.second_start
     sections["restart"] = Section([partial(start, scale, folder) for start in starts])
     for model, shape in scale.mixtures.items():
@@ -93,14 +94,10 @@ def run_sections(
     sections: Mapping[str, Section], deadline: float, processes: int
 ) -> Iterator[list[str]]:
     for is_parallel, alike in groupby(sections.items(), key=lambda item: item[1].is_parallel):
+        parts = [(name, section, part) for name, section in alike for part in section.parts]
         with ThreadPoolExecutor(processes if is_parallel else 1) as pool:
-            runs = [
-                pool.submit(_run_part, name, section, part, deadline)
-                for name, section in alike
-                for part in section.parts
-            ]
-            for run in runs:
-                yield from run.result()
+            for rows in pool.map(lambda each: _run_part(*each, deadline), parts):
+                yield from rows
 
 
 def _run_part(name: str, section: Section, part: Part, deadline: float) -> list[list[str]]:
@@ -109,6 +106,7 @@ def _run_part(name: str, section: Section, part: Part, deadline: float) -> list[
         return [[name, "skipped", section.skip_reason]]
     if section.skip_below_seconds and deadline - began < section.skip_below_seconds:
         return [[name, "skipped", f"too little time was left: make gpu-check GPU_CHECK={name}"]]
+    print(f"Running {name}", file=sys.stderr, flush=True)
     rows = run_apart(name, part, min(deadline - began, _PART_SECONDS))
     lines = [f"{name}, after {time.monotonic() - began:.0f} s:", *map("  ".join, rows)]
     print("\n  ".join(lines), file=sys.stderr, flush=True)

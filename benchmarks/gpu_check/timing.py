@@ -1,6 +1,5 @@
 """Clocks for work on the device."""
 
-import math
 import re
 import time
 from collections.abc import Callable
@@ -13,8 +12,8 @@ from gpu_check.scale import Scale
 from tailrace_workers.execution.graphs import Graphs
 from tailrace_workers.protocol.start_progress import StartProgress
 
-_GRAPH_SECONDS = 0.004  # The host's part of a replay is then under 1%.
-_MAX_REPEATS = 40
+_SLOW_SECONDS = 0.001
+_SLOW_REPEATS, _REPEATS = 2, 32  # In a graph. Each replay also costs the host some microseconds.
 
 
 def seconds(scale: Scale, work: Callable[[], object]) -> float:
@@ -29,8 +28,8 @@ def device_seconds(scale: Scale, work: Callable[[], object]) -> float:
     """Replayed from a graph on a GPU, so that launching costs nothing."""
     if scale.device.type != "cuda":
         return seconds(scale, work)
-    work()
-    repeats = min(math.ceil(_GRAPH_SECONDS / seconds(scale, work)), _MAX_REPEATS)
+    is_slow = min(seconds(scale, work) for _ in range(3)) > _SLOW_SECONDS
+    repeats = _SLOW_REPEATS if is_slow else _REPEATS
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(repeats):
