@@ -234,12 +234,16 @@ def create_app(
         catalog.check_health()
         return Response()
 
+    encoding = asyncio.Lock()  # So that many scrapes cannot crowd streams out.
+
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         if read_metrics is None:
             return Response(encode(catalog.registry), media_type=content_type)
-        content = await asyncio.to_thread(encode, await read_metrics())
+        reading = await read_metrics()
+        async with encoding:
+            content = await asyncio.to_thread(encode, reading)
         return Response(content, media_type=content_type)
 
     return app
