@@ -100,8 +100,9 @@ def _cache_checks(verifier: Verifier, uses: KernelUses) -> Iterator[_Check]:
             check = partial(attention.check_attention_invariance, verifier, use)
             yield "attention's batch invariance", check
         elif verifier.use_reference and backend.name == "cpu":
-            # These decodes have a prefix in common, which a CPU reads once for all.
-            check = partial(attention.check_attention_invariance, verifier, use, 130, decodes=9)
+            # Long enough for decodes to share blocks, which the bfloat16 kernel reads once for all.
+            length = 2 * max(use.block_size, 64) + 2
+            check = partial(attention.check_attention_invariance, verifier, use, length, decodes=9)
             yield "attention's batch invariance", check
     for delta_net in dict.fromkeys(each.standalone() for each in uses.delta_nets):
         yield "gated DeltaNet", partial(check_delta_net, verifier, delta_net, padding)

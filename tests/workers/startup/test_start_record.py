@@ -17,6 +17,7 @@ from support.engines import make_config, make_engine, run_one
 from tailrace import StartupError
 from tailrace_kernels.cpu.backend import CpuBackend
 from tailrace_kernels.reference.backend import ReferenceBackend
+from tailrace_kernels.verification import attention
 from tailrace_workers.protocol.messages import AddRequest, Sampling
 from tailrace_workers.startup import gpu_profile, start_record
 from tailrace_workers.startup.cache_size import cache_bytes
@@ -157,3 +158,15 @@ print(len(recorder.buffer))
     sampling = Sampling(3, temperature=1, top_p=0.9, logprobs=2, prompt_logprobs=1)
     given = pickle.dumps((make_config(tiny), adding(AddRequest(0, [5, 6, 7], [], sampling))))
     assert int(subprocess.check_output([sys.executable, "-c", code], input=given)) == 0
+
+
+def test_decodes_that_differ_from_the_prefill_in_one_bit_fail_the_check(checks, monkeypatch):
+    run = attention._Layers.run
+
+    def off_in_decodes(layers, cache, batch, inputs):
+        out = run(layers, cache, batch, inputs)
+        return out.nextafter(out + 1) if batch.only_decodes else out
+
+    monkeypatch.setattr(attention._Layers, "run", off_in_decodes)
+    with pytest.raises(StartupError, match="attention's batch invariance"):
+        checks()

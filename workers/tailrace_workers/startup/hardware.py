@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 
 import torch
 
@@ -17,6 +16,7 @@ from tailrace_workers.startup.eagle_loading import attention_of
 
 logger = logging.getLogger(__name__)
 
+_TORCH_THREADS = torch.get_num_threads()  # Now, since a draft model's start lowers it.
 _MAX_LOADING_THREADS = 8  # Each holds a second copy of one matrix.
 _TOKEN_BUDGETS = {"cpu": 512, "cuda": 2048}
 _LARGE_GPU_BYTES = 70 * 2**30
@@ -39,8 +39,7 @@ def make_backend(
     name: str, device: torch.device, dtype: torch.dtype, local_ranks: int, config: EngineConfig
 ) -> Backend:
     """Each backend is imported only when chosen, so that none needs another's compiler."""
-    own_cores = max(len(os.sched_getaffinity(0)) // local_ranks, 1)
-    torch.set_num_threads(min(torch.get_num_threads(), own_cores))
+    torch.set_num_threads(min(torch.get_num_threads(), max(_TORCH_THREADS // local_ranks, 1)))
     fp8_cache = config.kv_cache_dtype == "fp8"
     if name == "reference":
         return ReferenceBackend(device, dtype, config.shape.has_experts, fp8_cache)
