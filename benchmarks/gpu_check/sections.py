@@ -11,11 +11,11 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,26 +95,36 @@ def run_sections(
 ) -> Iterator[list[str]]:
     for is_parallel, alike in groupby(sections.items(), key=lambda item: item[1].is_parallel):
         parts = [(name, section, part) for name, section in alike for part in section.parts]
-        with ThreadPoolExecutor(processes if is_parallel else 1) as pool:
-            for rows in pool.map(lambda each: _run_part(*each, deadline), parts):
+        stop, keep_going = multiprocessing.Pipe(duplex=False)
+        run = partial(_run_part, deadline=deadline, stop=stop)
+        # Ctrl-C does not reach the parts' sessions. It closes `keep_going`, which ends them.
+        with stop, ThreadPoolExecutor(processes if is_parallel else 1) as pool, keep_going:
+            for rows in pool.map(run, *zip(*parts, strict=True)):
                 yield from rows
 
 
-def _run_part(name: str, section: Section, part: Part, deadline: float) -> list[list[str]]:
+def _run_part(
+    name: str, section: Section, part: Part, deadline: float, stop: Connection
+) -> list[list[str]]:
     began = time.monotonic()
     if section.skip_reason:
         return [[name, "skipped", section.skip_reason]]
     if section.skip_below_seconds and deadline - began < section.skip_below_seconds:
         return [[name, "skipped", f"too little time was left: make gpu-check GPU_CHECK={name}"]]
     print(f"Running {name}", file=sys.stderr, flush=True)
-    rows = run_apart(name, part, min(deadline - began, _PART_SECONDS))
+    rows = run_apart(name, part, min(deadline - began, _PART_SECONDS), stops=[stop])
     lines = [f"{name}, after {time.monotonic() - began:.0f} s:", *map("  ".join, rows)]
     print("\n  ".join(lines), file=sys.stderr, flush=True)
     return rows
 
 
-def run_apart(name: str, part: Part, seconds: float, per_row: bool = False) -> list[list[str]]:
-    """With `per_row`, it is stopped only once `seconds` have passed without a new row."""
+def run_apart(
+    name: str, part: Part, seconds: float, per_row: bool = False, stops: Sequence[Connection] = ()
+) -> list[list[str]]:
+    """With `per_row`, it is stopped only once `seconds` have passed without a new row.
+
+    It is also stopped when the other end of one of `stops` is closed.
+    """
     if seconds <= 0:
         return [[name, "FAILED", "no time was left"]]
     # The server imports torch once for all sections, and never touches CUDA.
@@ -127,7 +137,7 @@ def run_apart(name: str, part: Part, seconds: float, per_row: bool = False) -> l
             child.start()
         try:
             reported = 0
-            while not (has_ended := wait([child.sentinel], seconds)) and per_row:
+            while not (has_ended := wait([child.sentinel, *stops], seconds)) and per_row:
                 before, reported = reported, Path(report.name).stat().st_size
                 if reported == before:
                     break

@@ -7,6 +7,7 @@ from functools import partial
 from operator import truediv
 from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 
@@ -70,6 +71,21 @@ def test_parts_that_run_at_once_all_report_their_own_status():
     section = sections.Section(parts, is_parallel=True)
     rows = sections.run_sections({"section": section}, time.monotonic() + 120, processes=8)
     assert list(rows) == [[str(index), "ok", ""] for index in range(16)]
+
+
+def test_an_interrupt_ends_the_running_part_and_starts_no_other(tmp_path):
+    def noting_its_process(name, then):
+        command = f"echo $PPID > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/{name}; {then}"
+        return partial(list, [(name, partial(subprocess.call, command, shell=True))])
+
+    parts = [noting_its_process(*each) for each in (("a", ""), ("b", "sleep 600"), ("c", ""))]
+    rows = sections.run_sections({"it": sections.Section(parts)}, time.monotonic() + 120, 1)
+    assert next(rows) == ["a", "ok", ""]
+    wait_until((tmp_path / "b").exists)
+    with pytest.raises(KeyboardInterrupt):
+        rows.throw(KeyboardInterrupt)
+    assert not psutil.pid_exists(int((tmp_path / "b").read_text()))
+    assert not (tmp_path / "c").exists()
 
 
 def test_the_limits_of_an_h100():
