@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -234,7 +235,7 @@ def create_app(
         catalog.check_health()
         return Response()
 
-    encoding = asyncio.Lock()  # So that many scrapes cannot crowd streams out.
+    encoder = ThreadPoolExecutor(1, "metrics")  # So that many scrapes cannot crowd streams out.
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -242,8 +243,7 @@ def create_app(
         if read_metrics is None:
             return Response(encode(catalog.registry), media_type=content_type)
         reading = await read_metrics()
-        async with encoding:
-            content = await asyncio.to_thread(encode, reading)
+        content = await asyncio.wrap_future(encoder.submit(encode, reading))
         return Response(content, media_type=content_type)
 
     return app
