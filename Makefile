@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= configs/llama.yaml
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-# Tests start hundreds of processes, and each would otherwise compile the source again.
+# Bytecode is written even where the environment turns it off: tests start hundreds of processes.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 

@@ -34,7 +34,7 @@ def site(tmp_path_factory):
     ours, theirs = ROOT / "kernels/tailrace_kernels/cpu", site / "tailrace_kernels/cpu"
     for compiled in ours.rglob("*.nb?"):
         copy = theirs / compiled.relative_to(ours)
-        copy.parent.mkdir(exist_ok=True)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(compiled, copy)
     for source in ours.rglob("*.py"):
         shutil.copystat(source, theirs / source.relative_to(ours))  # Numba's cache goes by times.

@@ -160,13 +160,15 @@ print(len(recorder.buffer))
     assert int(subprocess.check_output([sys.executable, "-c", code], input=given)) == 0
 
 
-def test_decodes_that_differ_from_the_prefill_in_one_bit_fail_the_check(checks, monkeypatch):
+@pytest.mark.parametrize("block_size", [16, 128])
+def test_a_wrong_bit_in_decodes_that_share_a_block_is_found(checks, monkeypatch, block_size):
     run = attention._Layers.run
 
     def off_in_decodes(layers, cache, batch, inputs):
         out = run(layers, cache, batch, inputs)
-        return out.nextafter(out + 1) if batch.only_decodes else out
+        share_a_block = batch.only_decodes and (batch.positions >= block_size).sum() > 1
+        return out.nextafter(out + 1) if share_a_block else out
 
     monkeypatch.setattr(attention._Layers, "run", off_in_decodes)
     with pytest.raises(StartupError, match="attention's batch invariance"):
-        checks()
+        checks(block_size=block_size)
