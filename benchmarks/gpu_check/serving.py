@@ -174,14 +174,11 @@ class _Bench:
         device, engine, requests = self._scale.device.type, self._engine, self._requests(workload)
         with profile(activities=[getattr(ProfilerActivity, device.upper())]) as trace:
             _run(engine, requests)
-        events = trace.profiler.kineto_results.events()  # `trace.events` takes many seconds.
-        own_events = [each for each in events if each.device_type().name.lower() == device]
-        micros, calls, last_end = Counter[str](), Counter[str](), 0
-        for event in sorted(own_events, key=lambda each: each.end_ns()):
-            # A kernel may start early, and wait for the one before.
-            micros[event.name()] += (event.end_ns() - max(event.start_ns(), last_end)) / 1e3
-            calls[event.name()] += 1
-            last_end = event.end_ns()
+        micros, calls = Counter[str](), Counter[str]()
+        for event in trace.profiler.kineto_results.events():  # `trace.events` takes many seconds.
+            if event.device_type().name.lower() == device:
+                micros[event.name()] += event.duration_ns() / 1e3
+                calls[event.name()] += 1
         assert micros, "the profiler saw no kernel; is CUPTI missing or forbidden?"
         return "\n".join(
             f"{own / micros.total():5.1%} {kernel[:50]}, "
