@@ -11,7 +11,6 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.core.datamodel import models
-from numba.extending import register_jitable
 
 from tailrace_kernels.cpu.intrinsics.compiler import intrinsic, routine
 from tailrace_kernels.cpu.intrinsics.memory import Pointer
@@ -275,7 +274,7 @@ def exp_and_sum(values: Pointer, length: int, row_max: float, scale: float, out:
     return row_sum
 
 
-@register_jitable
+@extending.register_jitable
 def padded_stride(floats: int) -> int:
     """An odd number of cache lines, so that adjacent rows do not compete for one cache set."""
     return ((floats + LANES - 1) // LANES | 1) * LANES
