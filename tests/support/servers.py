@@ -143,7 +143,11 @@ class Server:
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
-        return self.process.wait(120)
+        try:
+            return self.process.wait(120)
+        except subprocess.TimeoutExpired:
+            print("Still running:", *self.processes(), sep="\n")
+            raise
 
     def kill(self):
         for process in self.processes():

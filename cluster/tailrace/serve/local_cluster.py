@@ -20,6 +20,7 @@ from tailrace.serve.settings import (
     SERVE_SETTINGS,
     STOP_MARGIN_SECONDS,
 )
+from tailrace.serve.supervisor import nothing_to_drain
 from tailrace_workers.protocol.config import TransientStartupError
 
 logger = logging.getLogger(__name__)
@@ -33,15 +34,40 @@ _SIDE_PORTS = (
 
 def serve_until_interrupted(models: list[ModelArgs], host: str, port: int) -> None:
     """It leaves Ray's processes running, for `supervise` to end."""
+    stop_seconds = max(model.args.drain_timeout_s for model in models) + STOP_MARGIN_SECONDS
+    with nothing_to_drain():
+        planned = _check(models, host, port)
+        _set_ray_variables(port, stop_seconds)
+        _start_serve(models, host, port)
+    from ray import serve
+
+    with contextlib.suppress(KeyboardInterrupt):
+        _deploy(planned or plan(models))
+        address = f"[{host}]" if ":" in host else host
+        logger.info("Listening on http://%s:%d. Press Ctrl-C to stop.", address, port)
+        while True:
+            time.sleep(3600)
+    logger.info("Tailrace is stopping. Another signal stops it at once.")
+    client = serve.context._get_global_client()  # `serve.shutdown` would give up after 30 s.
+    assert client
+    client.shutdown(timeout_s=stop_seconds + STOP_MARGIN_SECONDS)
+    logger.info("Tailrace has stopped.")
+
+
+def _check(
+    models: list[ModelArgs], host: str, port: int
+) -> list[DeploymentSpec | FailedModel] | None:
+    """Refuses a wrong model before Ray starts. Returns the plan, unless it needs a retry."""
     read_api_key()
     ports.probe(host, port)
     for model in models:
         log_opening_line(model.args)
-    planned = None
-    # A wrong model is refused before Ray starts. Retries wait until /health answers.
-    with contextlib.suppress(TransientStartupError):
-        planned = plan(models, waits=False)
-    stop_seconds = max(model.args.drain_timeout_s for model in models) + STOP_MARGIN_SECONDS
+    with contextlib.suppress(TransientStartupError):  # Retries wait until /health answers.
+        return plan(models, waits=False)
+    return None
+
+
+def _set_ray_variables(port: int, stop_seconds: float) -> None:
     os.environ["RAY_SERVE_SHUTDOWN_TIER_TIMEOUT_S"] = str(stop_seconds)
     os.environ["RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"] = "0"  # No router will follow.
     other_ports = (str(free) for free in ports.free_ports() if free != port)
@@ -50,6 +76,9 @@ def serve_until_interrupted(models: list[ModelArgs], host: str, port: int) -> No
         os.environ.setdefault(name, value)
     for name in _SIDE_PORTS:  # The operator may have named one, and Serve fails with a traceback.
         ports.probe("127.0.0.1", int(os.environ[name]))
+
+
+def _start_serve(models: list[ModelArgs], host: str, port: int) -> None:
     # Ray reads its settings when it is imported.
     import ray
     from ray import serve
@@ -64,17 +93,6 @@ def serve_until_interrupted(models: list[ModelArgs], host: str, port: int) -> No
         http_options={"host": host, "port": port},
         controller_options={"runtime_env": {"env_vars": {HOOK_VARIABLE: HOOK}}},
     )
-    with contextlib.suppress(KeyboardInterrupt):
-        _deploy(planned or plan(models))
-        address = f"[{host}]" if ":" in host else host
-        logger.info("Listening on http://%s:%d. Press Ctrl-C to stop.", address, port)
-        while True:
-            time.sleep(3600)
-    logger.info("Tailrace is stopping. Another signal stops it at once.")
-    client = serve.context._get_global_client()  # `serve.shutdown` would give up after 30 s.
-    assert client
-    client.shutdown(timeout_s=stop_seconds + STOP_MARGIN_SECONDS)
-    logger.info("Tailrace has stopped.")
 
 
 def _deploy(planned: list[DeploymentSpec | FailedModel]) -> None:

@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 
 import psutil
@@ -48,7 +48,22 @@ def supervise(server: Callable[[], None]) -> int:
     child.join()
     assert child.pid and child.exitcode is not None
     _kill_others_in_session(child.pid)
+    if child.exitcode == -signal.SIGINT:  # It was in `nothing_to_drain`.
+        return 0
     return child.exitcode if child.exitcode >= 0 else 128 - child.exitcode
+
+
+@contextlib.contextmanager
+def nothing_to_drain() -> Iterator[None]:
+    """In here, the first signal ends the server.
+
+    A KeyboardInterrupt would wait for Ray's calls into C++, and for the threads of a download.
+    """
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _run(server: Callable[[], None], signals: set[signal.Signals]) -> None:

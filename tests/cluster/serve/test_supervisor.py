@@ -30,9 +30,22 @@ def server():
 sys.exit(supervise(server))
 """
 
+STUCK_SERVER = """
+import subprocess, sys
+from tailrace.serve.supervisor import nothing_to_drain, supervise
 
-def start(drain_seconds):
-    command = [sys.executable, "-c", SERVER, str(drain_seconds)]
+def server():
+    with nothing_to_drain():
+        # The helper speaks once the loop below runs. That is C, which takes no KeyboardInterrupt.
+        subprocess.Popen(["sh", "-c", "sleep 0.2; echo $$; exec sleep 100"])
+        sum(range(10**15))
+
+sys.exit(supervise(server))
+"""
+
+
+def start(drain_seconds, code=SERVER):
+    command = [sys.executable, "-c", code, str(drain_seconds)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
     return process, psutil.Process(int(process.stdout.readline()))
 
@@ -61,6 +74,17 @@ def test_a_second_signal_stops_it_at_once():
     process.terminate()
     assert process.communicate() == ("", None)
     assert process.returncode == 137
+    assert is_gone(helper)
+
+
+def test_one_signal_ends_a_stuck_start():
+    process, helper = start(drain_seconds=0, code=STUCK_SERVER)
+    process.terminate()
+    try:
+        assert process.wait(60) == 0
+    finally:
+        process.terminate()
+        process.communicate()
     assert is_gone(helper)
 
 
