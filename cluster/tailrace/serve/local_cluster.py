@@ -37,7 +37,8 @@ def serve_until_interrupted(models: list[ModelArgs], host: str, port: int) -> No
     stop_seconds = max(model.args.drain_timeout_s for model in models) + STOP_MARGIN_SECONDS
     with nothing_to_drain():
         planned = _check(models, host, port)
-        _set_ray_variables(port, stop_seconds)
+    _set_ray_variables(port, stop_seconds)
+    with nothing_to_drain():  # Anew, since a download by an older hf_xet takes SIGINT over.
         _start_serve(models, host, port)
     from ray import serve
 

@@ -21,8 +21,8 @@ _ECHO_SECONDS = 0.3  # A launcher such as `uv run` repeats the signal that its g
 def supervise(server: Callable[[], None]) -> int:
     """Returns the exit status, once no process of the server is left.
 
-    The first SIGINT, SIGTERM or SIGHUP raises KeyboardInterrupt in `server`. The second kills it,
-    as does the death of this process.
+    The first SIGINT, SIGTERM or SIGHUP raises KeyboardInterrupt in `server`, except within
+    `nothing_to_drain`. The second kills it, as does the death of this process.
     """
     signals = {signal.SIGINT, signal.SIGTERM}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under `nohup`.
@@ -55,7 +55,7 @@ def supervise(server: Callable[[], None]) -> int:
 
 @contextlib.contextmanager
 def nothing_to_drain() -> Iterator[None]:
-    """In here, the first signal ends the server.
+    """In here, the first signal ends the server, with status 0.
 
     A KeyboardInterrupt would wait for Ray's calls into C++, and for the threads of a download.
     """
