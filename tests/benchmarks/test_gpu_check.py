@@ -78,14 +78,15 @@ def test_an_interrupt_ends_the_running_part_and_starts_no_other(tmp_path):
         command = f"echo $PPID > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/{name}; {then}"
         return partial(list, [(name, partial(subprocess.call, command, shell=True))])
 
-    parts = [noting_its_process(*each) for each in (("a", ""), ("b", "sleep 600"), ("c", ""))]
+    slow = f"sleep 60; touch {tmp_path}/finished"
+    parts = [noting_its_process(*each) for each in (("a", ""), ("b", slow), ("c", ""))]
     rows = sections.run_sections({"it": sections.Section(parts)}, time.monotonic() + 120, 1)
     assert next(rows) == ["a", "ok", ""]
     wait_until((tmp_path / "b").exists)
     with pytest.raises(KeyboardInterrupt):
         rows.throw(KeyboardInterrupt)
     assert not psutil.pid_exists(int((tmp_path / "b").read_text()))
-    assert not (tmp_path / "c").exists()
+    assert not (tmp_path / "finished").exists() and not (tmp_path / "c").exists()
 
 
 def test_the_limits_of_an_h100():

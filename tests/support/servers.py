@@ -72,7 +72,7 @@ class Server:
 
     def ray_address(self):
         """`auto` could find the Ray of a test that runs beside this one."""
-        raylet = next(process for process in self.processes() if process.name() == "raylet")
+        raylet, *_ = self.programs("raylet")
         return re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
 
     def redeploy(self, **args):
@@ -105,7 +105,7 @@ class Server:
 
     def health(self):
         with contextlib.suppress(httpx.TransportError):
-            return self.http.get("/health", timeout=2).status_code
+            return self.http.get("/health", timeout=10).status_code
 
     def wait_until_ready(self):
         wait_until(lambda: self.health() == 200 or self.process.poll() is not None, 400)
@@ -137,14 +137,28 @@ class Server:
         # Ray's agents overwrite their environment, so only their session tells whose they are.
         return [process for process, session in sessions.items() if session in self._sessions]
 
+    def programs(self, name):
+        return self._processes_where(lambda process: process.name() == name)
+
+    def processes_titled(self, title):
+        return self._processes_where(lambda process: title in " ".join(process.cmdline()))
+
     def process_named(self, title):
-        (process,) = [p for p in self.processes() if title in " ".join(p.cmdline())]
+        (process,) = self.processes_titled(title)
         return process
 
-    def press_ctrl_c(self):
+    def _processes_where(self, condition):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):  # It may have ended since it was listed.
+                if condition(process):
+                    found.append(process)
+        return found
+
+    def press_ctrl_c(self, seconds):
         os.killpg(self.process.pid, signal.SIGINT)
         try:
-            return self.process.wait(120)
+            return self.process.wait(seconds)
         except subprocess.TimeoutExpired:
             print("Still running:", *self.processes(), sep="\n")
             raise

@@ -74,12 +74,13 @@ def traffic(server, clients, body, pause=0.01):
     """Gives the streams so far. Each client starts another as soon as its last has ended."""
     streams, stop = [], threading.Event()
 
-    def keep_asking():
+    def keep_asking(index):
+        stop.wait(0.1 * index)  # Or the clients would all be between requests at once.
         while not stop.wait(pause):
             streams.append(stream := Stream(server, **body))
             stream.join()
 
-    threads = [threading.Thread(target=keep_asking) for _ in range(clients)]
+    threads = [threading.Thread(target=keep_asking, args=(index,)) for index in range(clients)]
     for thread in threads:
         thread.start()
     try:

@@ -71,11 +71,8 @@ def ranks(server):
 
 def standby_ranks(server):
     def find():
-        serving, found = ranks(server), []
-        for process in server.processes():
-            with contextlib.suppress(psutil.Error):
-                if " ".join(process.cmdline()).startswith(("ray::Leader", "ray::Rank")):
-                    found.append(process)
+        serving = ranks(server)
+        found = server.processes_titled("ray::Leader") + server.processes_titled("ray::Rank")
         idle = set(found) - set(serving)
         return len(idle) == len(serving) and idle
 
@@ -128,8 +125,8 @@ def test_the_status_shows_stages_on_two_nodes(server, long_tiny):
 
 def test_the_log_shows_progress_and_readiness(server, long_tiny):
     assert wait_until(lambda: f"Tailrace is ready to serve {long_tiny}" in server.log)
-    assert "Loading weights: 100%" in server.log
-    assert re.search(r"The engine started in [\d.]+ s: .* s importing torch, ", server.log)
+    wait_until(lambda: re.search(r"engine started in [\d.]+ s: .* s importing torch, ", server.log))
+    wait_until(lambda: "Loading weights: 100%" in server.log)
 
 
 def test_hang_ups_at_random_moments_harm_nobody(server, undisturbed):
@@ -166,7 +163,7 @@ def test_a_death_while_idle(server, undisturbed, victim):
 
 def test_a_freeze(server, undisturbed):
     check_streams_survive(server, undisturbed, lambda old: old[FOLLOWER].suspend())
-    assert "Group 0 froze" in server.log
+    wait_until(lambda: "Group 0 froze" in server.log)
     assert "could not take over" not in server.log
 
 

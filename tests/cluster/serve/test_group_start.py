@@ -1,6 +1,5 @@
 """A pipeline on two worker nodes: a first start with every passing fault, and then a drain."""
 
-import contextlib
 import json
 import re
 from pathlib import Path
@@ -25,11 +24,7 @@ STORY = {"prompt": "a cat", "seed": 1, "max_tokens": 300, "ignore_eos": True}
 
 
 def find(server, title):
-    for process in server.processes():
-        with contextlib.suppress(psutil.Error):
-            if title in " ".join(process.cmdline()):
-                return process
-    return None
+    return next(iter(server.processes_titled(title)), None)
 
 
 @pytest.fixture(scope="module")

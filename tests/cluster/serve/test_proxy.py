@@ -67,7 +67,9 @@ def test_the_start(server, long_tiny):
 
 
 def test_the_processes_have_our_priority_and_a_private_folder(server):
-    (proxy, *_) = [process for process in server.processes() if process.name() == "haproxy"]
+    proxy = max(
+        server.programs("haproxy"), key=psutil.Process.create_time
+    )  # Older ones are ending.
     for process in (proxy, server.process_named("Router"), leader(server)):
         assert process.nice() == os.nice(0)
     folder = Path(proxy.cmdline()[3]).parent
@@ -76,10 +78,11 @@ def test_the_processes_have_our_priority_and_a_private_folder(server):
     assert "127.0.0.1:514" not in Path(proxy.cmdline()[3]).read_text()
 
 
-def test_a_timeout_of_the_openai_client_aborts_each_try(server):
+def test_a_timeout_of_the_openai_client_aborts_each_try(server, undisturbed):
+    """`undisturbed` warms the server up, so that each try reaches the engine in time."""
     before, extra = aborts(server), {"ignore_eos": True}
     with batches.client_for(server.url) as client, pytest.raises(openai.APITimeoutError):
-        client.with_options(timeout=1, max_retries=1).completions.create(
+        client.with_options(timeout=2, max_retries=1).completions.create(
             model="", prompt="a", max_tokens=8000, n=100, extra_body=extra
         )
     wait_until(lambda: aborts(server) == before + 200, 20)

@@ -87,7 +87,8 @@ def counters(url):
 
 
 def leader(server, model="chat"):
-    (group,) = [group for group in server.groups() if group["model"] == model]
+    """Each router connects to a group in its own time, and either may answer."""
+    (group,) = wait_until(lambda: [each for each in server.groups() if each["model"] == model])
     return psutil.Process(group["ranks"][0]["pid"])
 
 
@@ -190,7 +191,7 @@ def test_a_routers_death_cuts_only_its_own_streams(server):
         urls = wait_until(lambda: victim not in (found := routers(server)) and found).values()
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert "".join(getattr(event, "delta", "") for event in events) == text
-    assert f"Taking over the response {response_id}" in server.log
+    wait_until(lambda: f"Taking over the response {response_id}" in server.log)
     assert streams and all(stream.result() == expected for stream in streams)
     assert leader(server) == rank
     for url in urls:

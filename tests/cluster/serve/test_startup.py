@@ -43,8 +43,9 @@ def test_the_command_refuses_in_one_line(flags, words):
 
 def test_ctrl_c_while_the_command_starts_ray(tiny):
     with tailrace_serve(tiny) as server:
-        wait_until(lambda: any(process.name() == "raylet" for process in server.processes()))
-        assert server.press_ctrl_c() == 0
+        raylet, *_ = wait_until(lambda: server.programs("raylet"))
+        raylet.suspend()  # Ray then waits 30 s for it, in C++.
+        assert server.press_ctrl_c(seconds=20) == 0
         assert wait_until(lambda: not server.processes(), 30)
 
 
