@@ -52,7 +52,8 @@ class Server:
     def __init__(self, command, port, home, **variables):
         # Without this file, Ray asks cloud metadata services where it runs.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+        dropped = ("RAY_ADDRESS", "PYTHONUNBUFFERED")  # The second would hide a missing flush.
+        environment = {key: value for key, value in os.environ.items() if key not in dropped}
         environment |= {
             "HOME": str(home),
             "RAY_TMPDIR": str(home),

@@ -96,6 +96,7 @@ def test_a_queue_adds_a_group_and_no_stream_notices_a_death_or_the_way_down(serv
         wait_until(lambda: len(server.http.get("/status").json()["groups"]) == 1)
     assert all(stream.result() == undisturbed for stream in streams + calmer)
     wait_until(lambda: "is retiring" in server.log)
+    wait_until(lambda: "A worker died" in server.log)  # Ray's report, which may name the cause.
     assert server.metric("tailrace_group_restarts_total") == 1
 
 
