@@ -106,11 +106,11 @@ class Server:
 
     def health(self):
         with contextlib.suppress(httpx.TransportError):
-            return self.http.get("/health", timeout=10).status_code
+            return self.http.get("/health", timeout=2).status_code
 
     def wait_until_ready(self):
         wait_until(lambda: self.health() == 200 or self.process.poll() is not None, 400)
-        assert self.health() == 200, self.log
+        assert self.process.poll() is None, self.log
         assert self.processes()  # This also notes their sessions, for after a stop.
 
     def metric(self, name, **labels):

@@ -35,7 +35,7 @@ QUIET_LOCAL_RAY = MappingProxyType(
         "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
         "RAY_COLOR_PREFIX": "0",
         "RAY_DEDUP_LOGS": "0",
-        "RAY_FLUSH_DRIVER_LOGS": "1",  # Or a file gets its report of a death only at the exit.
+        "RAY_FLUSH_DRIVER_LOGS": "1",  # Or Ray's report of a death reaches a file only at exit.
     }
 )
 """For a Ray instance of our own, whose log should be ours."""

@@ -67,9 +67,8 @@ def test_the_start(server, long_tiny):
 
 
 def test_the_processes_have_our_priority_and_a_private_folder(server):
-    proxy = max(
-        server.programs("haproxy"), key=psutil.Process.create_time
-    )  # Older ones are ending.
+    # After a reload, the older one is on its way out.
+    proxy = max(server.programs("haproxy"), key=psutil.Process.create_time)
     for process in (proxy, server.process_named("Router"), leader(server)):
         assert process.nice() == os.nice(0)
     folder = Path(proxy.cmdline()[3]).parent

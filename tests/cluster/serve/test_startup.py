@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -44,7 +45,8 @@ def test_the_command_refuses_in_one_line(flags, words):
 def test_ctrl_c_while_the_command_starts_ray(tiny):
     with tailrace_serve(tiny) as server:
         raylet, *_ = wait_until(lambda: server.programs("raylet"))
-        raylet.suspend()  # Ray then waits 30 s for it, in C++.
+        raylet.suspend()
+        time.sleep(1)  # By then Ray waits for it in C++, for 30 s.
         assert server.press_ctrl_c(seconds=20) == 0
         assert wait_until(lambda: not server.processes(), 30)
 
