@@ -125,7 +125,8 @@ def test_the_status_shows_stages_on_two_nodes(server, long_tiny):
 
 def test_the_log_shows_progress_and_readiness(server, long_tiny):
     assert wait_until(lambda: f"Tailrace is ready to serve {long_tiny}" in server.log)
-    wait_until(lambda: re.search(r"engine started in [\d.]+ s: .* s importing torch, ", server.log))
+    started = r"The engine started in [\d.]+ s: .* s importing torch, "
+    wait_until(lambda: re.search(started, server.log))
     wait_until(lambda: "Loading weights: 100%" in server.log)
 
 
