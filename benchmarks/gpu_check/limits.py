@@ -12,7 +12,7 @@ from gpu_check.driving import Request
 from gpu_check.scale import Scale
 from gpu_check.timing import device_seconds
 from tailrace_workers.models.quantization.stored import BITS
-from tailrace_workers.protocol.model_shape import ModelShape
+from tailrace_workers.protocol.model_shape import AttentionSpec, ModelShape
 
 
 class Rates(NamedTuple):
@@ -50,7 +50,7 @@ def least_seconds(shape: ModelShape, requests: Sequence[Request], rates: Rates) 
     active_weights = _layer_weights(shape, tokens=1)
     if shape.quantization and shape.quantization.schemes[0].fp8_inputs:
         active_weights /= 2  # Tensor cores multiply FP8 at twice the rate.
-    query_width = sum(layer.query_heads * layer.head_size for layer in shape.layers)
+    query_width = sum(layer.query_heads * layer.head_size for layer in _attention_layers(shape))
     for prompt, sampling in requests:
         length, decodes = len(prompt), sampling.max_tokens - 1
         operations += 2 * (length + decodes) * active_weights
@@ -67,8 +67,13 @@ def _layer_weights(shape: ModelShape, tokens: float) -> float:
     """Those that so many tokens use between them, if each picks its experts at random."""
     rows = 0.0
     for layer in shape.decoder_layers:
-        attention = layer.attention
-        rows += 2 * (attention.query_heads + attention.kv_heads) * attention.head_size
+        if attention := layer.attention:
+            rows += 2 * (attention.query_heads + attention.kv_heads) * attention.head_size
+            if attention.output_gate:
+                rows += attention.query_heads * attention.head_size
+        if delta_net := layer.delta_net:
+            rows += 2 * delta_net.key_heads * delta_net.key_size  # Queries and keys.
+            rows += 3 * delta_net.value_heads * delta_net.value_size  # Values, gates and output.
         if layer.mlp:
             rows += 3 * layer.mlp.units
         if experts := layer.experts:
@@ -83,4 +88,8 @@ def _head_weights(shape: ModelShape) -> int:
 
 def _cached_bytes(shape: ModelShape) -> int:
     """One token's keys and values."""
-    return sum(4 * layer.kv_heads * layer.head_size for layer in shape.layers)
+    return sum(4 * layer.kv_heads * layer.head_size for layer in _attention_layers(shape))
+
+
+def _attention_layers(shape: ModelShape) -> list[AttentionSpec]:
+    return [layer.attention for layer in shape.decoder_layers if layer.attention]

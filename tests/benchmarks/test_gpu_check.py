@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
+import transformers
 
 from gpu_check import sections
 from gpu_check.kernel_uses import kernel_uses
@@ -100,6 +101,16 @@ def test_a_mixture_reads_only_the_experts_that_its_tokens_choose():
     assert decode_bytes(QWEN3_30B, context=0) / 2 == pytest.approx(3.04e9, rel=0.01)
     requests, rates = [([0] * 128, Sampling(128))] * 256, Rates(3085e9, flops=798e12)
     assert least_seconds(QWEN3_30B, requests, rates) == pytest.approx(2.7, rel=0.01)
+
+
+def test_a_hybrid_counts_its_recurrent_layers_weights_and_no_cache_for_them():
+    with torch.device("meta"):
+        model = transformers.Qwen3NextForCausalLM(transformers.Qwen3NextConfig())
+    shape = named_shape("qwen3-next")
+    assert weight_bytes(shape) / 2 == pytest.approx(model.num_parameters(), rel=0.0005)
+    layers = model.config.layer_types.count("full_attention")
+    width = model.config.num_key_value_heads * model.config.head_dim
+    assert decode_bytes(shape, context=1) - decode_bytes(shape, context=0) == 4 * layers * width
 
 
 def test_a_model_that_the_gpu_cannot_hold_is_skipped(tmp_path, monkeypatch):
