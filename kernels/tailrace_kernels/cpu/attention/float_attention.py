@@ -47,6 +47,11 @@ _QK_VECTORS = PANEL // LANES
 _HALF_QK_VECTORS = 2
 _PV_VECTORS = 4 if PANEL > LANES else 1
 _HALF_PV_VECTORS = 4 if PANEL > LANES else 2
+# A half tile takes its keys and values a register at a time. With whole vectors, AVX2 would be one
+# register short, and keep an accumulator in memory.
+_REGISTER_LANES = PANEL // 2
+_VECTOR_REGISTERS = LANES // _REGISTER_LANES
+_HALF_PV_REGISTERS = _HALF_PV_VECTORS * _VECTOR_REGISTERS
 _PREFETCH_BLOCKS = 2
 _KEY_ITEMSIZE = 4
 
@@ -97,10 +102,9 @@ def _attend_piece(
     if args.block_size % LANES != 0:
         _qk_matmul(zero_tile(TILE_ROWS, 1, LANES), 1, queries, context, scores, stride)
     elif padded_rows == TILE_ROWS:
-        full_qk = zero_tile(TILE_ROWS, _QK_VECTORS, LANES)
-        _qk_matmul(full_qk, _QK_VECTORS, queries, context, scores, stride)
+        _qk_matmul(zero_tile(TILE_ROWS, 1, LANES), _QK_VECTORS, queries, context, scores, stride)
     else:
-        half_qk = zero_tile(_HALF_TILE_ROWS, _HALF_QK_VECTORS, LANES)
+        half_qk = zero_tile(_HALF_TILE_ROWS, _VECTOR_REGISTERS, _REGISTER_LANES)
         _qk_matmul(half_qk, _HALF_QK_VECTORS, queries, context, scores, stride)
 
     row_sums = queries  # The queries are not needed again.
@@ -113,7 +117,7 @@ def _attend_piece(
         full_pv = zero_tile(TILE_ROWS, _PV_VECTORS, LANES)
         _pv_matmul(full_pv, _PV_VECTORS, scores, context, acc, stride)
     else:
-        half_pv = zero_tile(_HALF_TILE_ROWS, _HALF_PV_VECTORS, LANES)
+        half_pv = zero_tile(_HALF_TILE_ROWS, _HALF_PV_REGISTERS, _REGISTER_LANES)
         _pv_matmul(half_pv, _HALF_PV_VECTORS, scores, context, acc, stride)
 
     for row in range(rows):
@@ -143,8 +147,9 @@ def _qk_matmul(
 ) -> None:
     """`scores` [rows, length] = `queries` [rows, head_size] @ keys. Rows are `stride` apart.
 
-    It takes one or two `vectors` of 16 positions at a time. Two need blocks of whole vectors.
-    Lanes past a block's end hold junk, which the next block overwrites or nobody reads.
+    It takes one or two `vectors` of 16 positions at a time, each in a tile like `zeros`. Two need
+    blocks of whole vectors. Lanes past a block's end hold junk, which the next block overwrites or
+    nobody reads.
     """
     head = context.head
     block_size = head.block_size
@@ -168,12 +173,18 @@ def _qk_matmul(
             block, slot = _next_vector(block, slot, block_size)
 
         keys = at(head.keys, offset)
-        acc = zeros
+        first = second = zeros
         for k in range(head.head_size):
+            query, key = at(queries, k), at(keys, k * block_size)
             prefetch(at(upcoming, k * block_size * upcoming_itemsize))
-            prefetch(at(second_upcoming, k * block_size * second_itemsize))
-            acc = accumulate(acc, at(queries, k), stride, at(keys, k * block_size), second_distance)
-        store_tile(acc, at(scores, position), stride, vectors * LANES)
+            first = accumulate(first, query, stride, key, _REGISTER_LANES)
+            if vectors == 2:
+                prefetch(at(second_upcoming, k * block_size * second_itemsize))
+                second_key = at(key, second_distance)
+                second = accumulate(second, query, stride, second_key, _REGISTER_LANES)
+        store_tile(first, at(scores, position), stride, LANES)
+        if vectors == 2:
+            store_tile(second, at(scores, position + LANES), stride, LANES)
 
 
 @routine
@@ -200,5 +211,6 @@ def _pv_matmul(
                 offset = slot * head.head_size + column
                 for index in range(vectors):
                     prefetch(at(upcoming, (offset + index * LANES) * upcoming_itemsize))
-                acc = accumulate(acc, at(probs, start + slot), stride, at(values, offset), LANES)
+                prob, value = at(probs, start + slot), at(values, offset)
+                acc = accumulate(acc, prob, stride, value, _REGISTER_LANES)
         store_tile(acc, at(out, column), stride, head.head_size - column)
