@@ -38,9 +38,12 @@ def server(long_tiny, tmp_path_factory):
         hub.fault = lambda name: name == "model.safetensors" and UNRETRIED
         with serve_run(on_two_nodes=True, **ARGS) as server:
             wait_until(lambda: "Trying again in" in server.log, 400)
-            find(server, ":WorkerGroup").kill()  # As when the first stage's pod is lost.
+            lost = find(server, ":WorkerGroup")
+            lost.kill()  # As when the first stage's pod is lost.
             wait_until(lambda: not find(server, "ray::Rank"))
             hub.fault = lambda _: None
+            # A rank that it had just asked for may still appear, and end at once.
+            wait_until(lambda: find(server, ":WorkerGroup") not in (None, lost))
             wait_until(lambda: find(server, "ray::Rank")).suspend()
             server.wait_until_ready()
             yield server

@@ -18,7 +18,7 @@ from support.streams import ENDLESS, Stream, traffic
 STORY = {"prompt": "a cat", "seed": 1, "max_tokens": 1500, "ignore_eos": True, "stream_n": 8}
 FLAGS = """
     --device cpu --served-model-name a b --max_model_len 8100 --no-enable-prefix-caching
-    --max-num-seqs 4 --max-queued-requests 2
+    --max-num-seqs 4 --max-queued-requests 5
     --max-replicas 2 --upscale-delay-s 0 --downscale-delay-s 5 --drain-timeout-s 0
 """
 
@@ -77,16 +77,17 @@ def test_a_full_queue_refuses_with_retry_after(server):
     paused = leader(server.groups()[0])
     paused.suspend()
     try:
-        streams = [Stream(server, **STORY | {"max_tokens": 2}) for _ in range(6)]
-        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 6)
+        streams = [Stream(server, **STORY | {"max_tokens": 2}) for _ in range(9)]
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 9)
         reply = server.http.post("/v1/completions", json=STORY)
     finally:
         paused.resume()
     assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
-    assert [stream.result()[2] for stream in streams] == [2] * 6
+    assert [stream.result()[2] for stream in streams] == [2] * 9
 
 
 def test_a_queue_adds_a_group_and_no_stream_notices_a_death_or_the_way_down(server, undisturbed):
+    # After the death all five may have to wait, and the queue has room for them.
     with traffic(server, 5, STORY) as streams:
         wait_until(lambda: [group["running"] > 0 for group in server.groups()] == [True, True])
         leader(server.groups()[0]).kill()
