@@ -48,8 +48,9 @@ _HALF_QK_VECTORS = 2
 _PV_VECTORS = 4 if PANEL > LANES else 1
 _HALF_PV_VECTORS = 4 if PANEL > LANES else 2
 # A half tile takes its keys and values a register at a time. With whole vectors, AVX2 would be one
-# register short, and keep an accumulator in memory.
-_REGISTER_LANES = PANEL // 2
+# register short, and keep an accumulator in memory. This is also the stride of every tile's panels,
+# so a full tile may have several only where a vector is one register.
+_REGISTER_LANES = PANEL // 2  # On x86. Arm has registers to spare.
 _VECTOR_REGISTERS = LANES // _REGISTER_LANES
 _HALF_PV_REGISTERS = _HALF_PV_VECTORS * _VECTOR_REGISTERS
 _PREFETCH_BLOCKS = 2
@@ -147,9 +148,9 @@ def _qk_matmul(
 ) -> None:
     """`scores` [rows, length] = `queries` [rows, head_size] @ keys. Rows are `stride` apart.
 
-    It takes one or two `vectors` of 16 positions at a time, each in a tile like `zeros`. Two need
-    blocks of whole vectors. Lanes past a block's end hold junk, which the next block overwrites or
-    nobody reads.
+    It takes one or two `vectors` of 16 positions at a time, each in a tile like `zeros`. Two
+    vectors need a block size that 16 divides. Lanes past a block's end hold junk, which the next
+    block overwrites or nobody reads.
     """
     head = context.head
     block_size = head.block_size
