@@ -33,7 +33,13 @@ from tailrace_kernels.cpu.intrinsics.memory import (
     prefetch,
 )
 from tailrace_kernels.cpu.intrinsics.target import PANEL
-from tailrace_kernels.cpu.intrinsics.tile import Tile, accumulate, store_tile, zero_tile
+from tailrace_kernels.cpu.intrinsics.tile import (
+    Tile,
+    accumulate,
+    count_panels,
+    store_tile,
+    zero_tile,
+)
 from tailrace_kernels.cpu.intrinsics.vector import LANES, padded_stride
 from tailrace_kernels.cpu.operation import Batch, Split, Task, row_at, share, task_kernel, unpack
 from tailrace_kernels.cpu.pointwise import clear_row
@@ -48,8 +54,7 @@ _HALF_QK_VECTORS = 2
 _PV_VECTORS = 4 if PANEL > LANES else 1
 _HALF_PV_VECTORS = 4 if PANEL > LANES else 2
 # A half tile takes its keys and values a register at a time. With whole vectors, AVX2 would be one
-# register short, and keep an accumulator in memory. This is also the stride of every tile's panels,
-# so a full tile may have several only where a vector is one register.
+# register short, and keep an accumulator in memory.
 _REGISTER_LANES = PANEL // 2  # On x86. Arm has registers to spare.
 _VECTOR_REGISTERS = LANES // _REGISTER_LANES
 _HALF_PV_REGISTERS = _HALF_PV_VECTORS * _VECTOR_REGISTERS
@@ -155,6 +160,7 @@ def _qk_matmul(
     head = context.head
     block_size = head.block_size
     blocks = ceil_div(context.length, block_size)
+    panel_lanes = LANES // count_panels(zeros)
     block = slot = 0
     while block * block_size + slot < context.length:
         position = block * block_size + slot
@@ -178,11 +184,10 @@ def _qk_matmul(
         for k in range(head.head_size):
             query, key = at(queries, k), at(keys, k * block_size)
             prefetch(at(upcoming, k * block_size * upcoming_itemsize))
-            first = accumulate(first, query, stride, key, _REGISTER_LANES)
+            first = accumulate(first, query, stride, key, panel_lanes)
             if vectors == 2:
                 prefetch(at(second_upcoming, k * block_size * second_itemsize))
-                second_key = at(key, second_distance)
-                second = accumulate(second, query, stride, second_key, _REGISTER_LANES)
+                second = accumulate(second, query, stride, at(key, second_distance), panel_lanes)
         store_tile(first, at(scores, position), stride, LANES)
         if vectors == 2:
             store_tile(second, at(scores, position + LANES), stride, LANES)
@@ -202,6 +207,7 @@ def _pv_matmul(
     head = context.head
     block_size = head.block_size
     blocks = ceil_div(context.length, block_size)
+    panel_lanes = vectors * LANES // count_panels(zeros)
     for column in range(0, head.head_size, vectors * LANES):
         acc = zeros
         for block in range(blocks):
@@ -213,5 +219,5 @@ def _pv_matmul(
                 for index in range(vectors):
                     prefetch(at(upcoming, (offset + index * LANES) * upcoming_itemsize))
                 prob, value = at(probs, start + slot), at(values, offset)
-                acc = accumulate(acc, prob, stride, value, _REGISTER_LANES)
+                acc = accumulate(acc, prob, stride, value, panel_lanes)
         store_tile(acc, at(out, column), stride, head.head_size - column)
