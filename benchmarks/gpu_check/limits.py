@@ -13,6 +13,7 @@ from gpu_check.scale import Scale
 from gpu_check.timing import device_seconds
 from tailrace_workers.models.quantization.stored import BITS
 from tailrace_workers.protocol.model_shape import AttentionSpec, ModelShape
+from tailrace_workers.scheduling.cost import projected_width
 
 
 class Rates(NamedTuple):
@@ -67,13 +68,9 @@ def _layer_weights(shape: ModelShape, tokens: float) -> float:
     """Those that so many tokens use between them, if each picks its experts at random."""
     rows = 0.0
     for layer in shape.decoder_layers:
-        if attention := layer.attention:
-            rows += 2 * (attention.query_heads + attention.kv_heads) * attention.head_size
-            if attention.output_gate:
-                rows += attention.query_heads * attention.head_size
-        if delta_net := layer.delta_net:
-            rows += 2 * delta_net.key_heads * delta_net.key_size  # Queries and keys.
-            rows += 3 * delta_net.value_heads * delta_net.value_size  # Values, gates and output.
+        rows += projected_width(layer.mixer)
+        if (attention := layer.attention) and attention.output_gate:
+            rows += attention.query_heads * attention.head_size
         if layer.mlp:
             rows += 3 * layer.mlp.units
         if experts := layer.experts:

@@ -33,7 +33,7 @@ class CostModel:
 def cost_model(shape: ModelShape, device_type: str) -> CostModel:
     """From counts of multiplications."""
     mlp = 3 * shape.intermediate_size
-    matmuls = shape.hidden_size * sum(_projected_width(layer) + mlp for layer in shape.layers)
+    matmuls = shape.hidden_size * sum(projected_width(layer) + mlp for layer in shape.layers)
     attention = [layer for layer in shape.layers if isinstance(layer, AttentionSpec)]
     full = sum(2 * each.query_heads * each.head_size for each in attention if not each.window)
     windowed = sum(2 * each.query_heads * each.head_size for each in attention if each.window)
@@ -46,7 +46,7 @@ def cost_model(shape: ModelShape, device_type: str) -> CostModel:
     )
 
 
-def _projected_width(layer: LayerSpec) -> int:
+def projected_width(layer: LayerSpec) -> int:
     """The outputs of the projections into a layer, and the inputs of the one out of it."""
     if isinstance(layer, AttentionSpec):
         return 2 * (layer.query_heads + layer.kv_heads) * layer.head_size
